@@ -1,0 +1,183 @@
+//! Checks what no single setting can: that names exist, and that settings fit together.
+
+use std::collections::BTreeSet;
+
+use super::{
+    Config, ConfigError, ConnectionFact, Cost, IdSource, IdempotencyRule, KeySource, Limit,
+    LookupRule, Match, Name, NotFound, OnMissing, Size, TagRule, TagSource,
+};
+use crate::SECOND;
+
+const BUILT_IN_TAGS: [(&str, ConnectionFact); 3] = [
+    ("address", ConnectionFact::Address),
+    ("peer", ConnectionFact::Peer),
+    ("route", ConnectionFact::Route),
+];
+
+/// Checks the config, and declares the built-in tags that it uses.
+pub(super) fn resolve(config: &mut Config) -> Result<(), ConfigError> {
+    let mut checker = Checker { config, built_in: Vec::new() };
+    checker.top_level()?;
+    for (index, limit) in config.limits.iter().enumerate() {
+        checker.limit(&format!("limits[{index}]"), limit)?;
+    }
+    for (index, rule) in config.idempotency.iter().enumerate() {
+        checker.idempotency(&format!("idempotency[{index}]"), rule)?;
+    }
+    for (index, rule) in config.lookups.iter().enumerate() {
+        checker.lookup(&format!("lookups[{index}]"), rule)?;
+    }
+    for (name, fact) in checker.built_in {
+        let rule = TagRule { source: TagSource::Connection(fact), forward: None };
+        config.tags.insert(Name(name.to_owned()), rule);
+    }
+    config.idempotency.iter_mut().for_each(|rule| rule.caller.sort());
+    Ok(())
+}
+
+struct Checker<'a> {
+    config: &'a Config,
+    built_in: Vec<(&'static str, ConnectionFact)>,
+}
+
+type Checked = Result<(), ConfigError>;
+
+fn require(holds: bool, at: &str, field: &str, expected: &str) -> Checked {
+    let error =
+        || ConfigError { path: [at, field].concat(), message: format!("expected {expected}") };
+    holds.then_some(()).ok_or_else(error)
+}
+
+fn unique<'a>(list: &str, names: impl Iterator<Item = &'a Name>) -> Checked {
+    let mut seen = BTreeSet::new();
+    names.enumerate().try_for_each(|(index, name)| {
+        let expected = format!("a name of its own, found `{name}` again");
+        require(seen.insert(name), list, &format!("[{index}].name"), &expected)
+    })
+}
+
+fn body_size(size: Size, at: &str, field: &str) -> Checked {
+    require(size.0 <= Size::MAX_BODY.0, at, field, "at most \"16MB\"")
+}
+
+impl Checker<'_> {
+    fn top_level(&mut self) -> Checked {
+        let config = self.config;
+        unique("limits", config.limits.iter().map(|rule| &rule.name))?;
+        unique("idempotency", config.idempotency.iter().map(|rule| &rule.name))?;
+        unique("lookups", config.lookups.iter().map(|rule| &rule.name))?;
+        self.tags("shard_by", "", &config.shard_by)?;
+        require(config.outage_share.of(1) > 0, "outage_share", "", "more than \"0%\"")?;
+        if let Some(service) = &config.service {
+            require(!service.cluster.is_empty(), "service", ".cluster", "a cluster's name")?;
+            let short = service.timeout.micros() <= 60 * SECOND;
+            require(short, "service", ".timeout", "at most \"1m\"")?;
+        }
+        let from_registry = |rule: &TagRule| matches!(rule.source, TagSource::Registry(_));
+        if let Some(registry) = &config.registry {
+            self.needs_service("registry")?;
+            self.tags("registry", "", [registry.tag()])?;
+            let circular = config.tags.get(registry.tag()).is_some_and(from_registry);
+            require(!circular, "registry", "", "a tag that is not itself from the registry")?;
+        }
+        for (name, rule) in &config.tags {
+            let at = format!("tags.{name}");
+            let found = config.registry.is_some() || !from_registry(rule);
+            require(found, &at, "", "a top-level `registry`, such as {\"client\": TAG}")?;
+            let address = matches!(rule.source, TagSource::Connection(ConnectionFact::Address));
+            let expected = "another name: `address` is the client's address";
+            require(address || &**name != "address", &at, "", expected)?;
+        }
+        Ok(())
+    }
+
+    fn limit(&mut self, at: &str, limit: &Limit) -> Checked {
+        self.matches(at, &limit.matches)?;
+        self.tags(at, ".per", &limit.per)?;
+        if let Cost::Tag { tag } = &limit.cost {
+            self.tags(at, ".cost.tag", [tag])?;
+        }
+        if limit.on_missing == OnMissing::Address && !limit.per.is_empty() {
+            self.tags(at, ".on_missing", [&Name("address".to_owned())])?;
+        }
+        for name in &limit.replaces {
+            let known = self.config.limits.iter().any(|other| other.name == *name);
+            require(known, at, ".replaces", &format!("the name of a limit, found `{name}`"))?;
+        }
+        require(!self.replaces_itself(limit), at, ".replaces", "no circle of replacements")
+    }
+
+    fn replaces_itself(&self, limit: &Limit) -> bool {
+        let (mut reached, mut next) = (BTreeSet::new(), Vec::from_iter(&limit.replaces));
+        while let Some(name) = next.pop() {
+            if reached.insert(name) {
+                let named = self.config.limits.iter().filter(|other| other.name == *name);
+                next.extend(named.flat_map(|other| &other.replaces));
+            }
+        }
+        reached.contains(&limit.name)
+    }
+
+    fn idempotency(&mut self, at: &str, rule: &IdempotencyRule) -> Checked {
+        self.matches(at, &rule.matches)?;
+        self.tags(at, ".caller", &rule.caller)?;
+        require(!rule.caller.is_empty(), at, ".caller", "at least one tag")?;
+        if let Some(KeySource::Fields(fields)) = &rule.key {
+            require(!fields.is_empty(), at, ".key.fields", "at least one field")?;
+        }
+        let statuses = rule.release_on.iter().all(|status| (300..600).contains(status));
+        require(statuses, at, ".release_on", "HTTP statuses from 300 to 599")?;
+        let codes = rule.release_on_grpc.iter().all(|code| (1..=16).contains(code));
+        require(codes, at, ".release_on_grpc", "gRPC statuses from 1 to 16")?;
+        if let Some(detach) = &rule.detach {
+            let short = detach.timeout.micros() <= 3600 * SECOND;
+            require(short, at, ".detach.timeout", "at most \"1h\"")?;
+        }
+        body_size(rule.max_body, at, ".max_body")?;
+        body_size(rule.max_answer, at, ".max_answer")
+    }
+
+    fn lookup(&mut self, at: &str, rule: &LookupRule) -> Checked {
+        self.needs_service(at)?;
+        self.matches(at, &rule.matches)?;
+        if let IdSource::Path(name) = &rule.from {
+            let expected = format!("a path with the parameter {{{name}}}, or another `from`");
+            require(rule.place_of(name).is_some(), at, ".match.path", &expected)?;
+        }
+        let useful = rule.bloom.is_some() || rule.caches();
+        require(useful, at, "", "at least one of `bloom`, `cache_missing` and `cache`")?;
+        let safe = rule.bloom.is_some() || rule.cache_missing.is_none() || rule.accept_stale_404;
+        let expected = "`bloom` beside it, or `\"accept_stale_404\": true`, since without a table \
+                        behind it a new row may get 404";
+        require(safe, at, ".cache_missing", expected)?;
+        if let Some(NotFound { content_type, .. }) = &rule.not_found {
+            let printable = content_type.bytes().all(|byte| (b' '..=b'~').contains(&byte));
+            require(printable, at, ".not_found.content_type", "a media type")?;
+        }
+        rule.cache.iter().try_for_each(|cache| body_size(cache.max_answer, at, ".cache.max_answer"))
+    }
+
+    fn needs_service(&self, at: &str) -> Checked {
+        require(self.config.service.is_some(), at, "", "a top-level `service`")
+    }
+
+    fn matches(&mut self, at: &str, matches: &Match) -> Checked {
+        require(matches.host_with_port().is_none(), at, ".match.host", "a host without a port")?;
+        self.tags(at, ".match", matches.tag_names())
+    }
+
+    fn tags<'n>(
+        &mut self,
+        at: &str,
+        field: &str,
+        names: impl IntoIterator<Item = &'n Name>,
+    ) -> Checked {
+        for name in names.into_iter().filter(|name| !self.config.tags.contains_key(*name)) {
+            let built_in = BUILT_IN_TAGS.into_iter().find(|(known, _)| *known == &**name);
+            let expected = format!("a tag that is declared in `tags`, found `{name}`");
+            require(built_in.is_some(), at, field, &expected)?;
+            self.built_in.extend(built_in);
+        }
+        Ok(())
+    }
+}

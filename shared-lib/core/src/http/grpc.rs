@@ -1,0 +1,56 @@
+//! gRPC's framing and statuses, and the mirror call that replays a stored message.
+
+use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
+
+use super::{Answer, Headers};
+use crate::digest::{Digest, Hasher};
+
+/// A reply made inside Envoy cannot carry a gRPC message. So the filter turns a duplicate into a
+/// call to this method with the stored answer as its body, and the service sends that answer back.
+pub const MIRROR_PATH: &str = "/weir.v1.Replay/Mirror";
+pub const MIRROR_NAMESPACE: &str = "x-weir-namespace";
+pub const MIRROR_PROOF: &str = "x-weir-proof";
+
+const PREFIX_BYTES: usize = 5;
+
+#[derive(Clone, Copy, Debug)]
+pub enum Code {
+    InvalidArgument = 3,
+    DeadlineExceeded = 4,
+    NotFound = 5,
+    AlreadyExists = 6,
+    PermissionDenied = 7,
+    ResourceExhausted = 8,
+    FailedPrecondition = 9,
+    Aborted = 10,
+    Unavailable = 14,
+}
+
+/// A trailers-only answer.
+pub fn status(code: Code, message: &str) -> Answer {
+    const ESCAPED: &AsciiSet = &CONTROLS.add(b'%');
+    let headers = Headers::from_iter([
+        ("content-type", "application/grpc".to_owned()),
+        ("grpc-status", (code as u8).to_string()),
+        ("grpc-message", utf8_percent_encode(message, ESCAPED).to_string()),
+    ]);
+    Answer::new(200, headers, Vec::new())
+}
+
+/// The first message with its prefix, once all of it is in `body`.
+pub fn first_frame(body: &[u8]) -> Option<&[u8]> {
+    let [_compressed, length @ ..] = *body.first_chunk::<PREFIX_BYTES>()?;
+    body.get(..(u32::from_be_bytes(length) as usize).checked_add(PREFIX_BYTES)?)
+}
+
+/// The first message, unless it is compressed.
+pub fn first_message(body: &[u8]) -> Option<&[u8]> {
+    first_frame(body).filter(|frame| frame.first() == Some(&0))?.get(PREFIX_BYTES..)
+}
+
+/// Shows that a filter made this mirror call. The call follows Envoy's routes and may go astray,
+/// so it must not carry the token itself.
+pub fn mirror_proof(token: &str, answer: &[u8]) -> Digest {
+    let inner = Hasher::new("mirror").part(token).part(answer).finish();
+    Hasher::new("mirror proof").part(token).part(inner.0).finish()
+}

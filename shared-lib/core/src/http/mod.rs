@@ -1,0 +1,13 @@
+//! As much of HTTP as the guards need.
+
+mod answer;
+pub mod grpc;
+mod headers;
+mod path;
+pub mod protobuf;
+mod request;
+
+pub use answer::Answer;
+pub use headers::{Headers, names_a_credential};
+pub use path::{Path, Pattern};
+pub use request::{Field, Request, form_fields};

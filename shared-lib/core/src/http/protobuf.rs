@@ -1,0 +1,83 @@
+//! Finds fields in a protobuf message by number, with no schema.
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Value<'a> {
+    Varint(u64),
+    Fixed(&'a [u8]),
+    Bytes(&'a [u8]),
+}
+
+struct Field<'a> {
+    number: u64,
+    value: Value<'a>,
+    encoded: &'a [u8],
+}
+
+/// The value at a path of field numbers. As in protobuf itself, the last one written wins.
+pub fn find<'a>(message: &'a [u8], path: &[String]) -> Option<Value<'a>> {
+    let (first, deeper) = path.split_first()?;
+    let number: u64 = first.parse().ok()?;
+    let mut named = fields(message)?.into_iter().rev().filter(|field| field.number == number);
+    named.find_map(|field| match field.value {
+        value if deeper.is_empty() => Some(value),
+        Value::Bytes(inner) => find(inner, deeper),
+        _ => None,
+    })
+}
+
+/// The message without the fields at these paths, in a form that is only fit for hashing.
+pub fn without(message: &[u8], paths: &[&[String]]) -> Option<Vec<u8>> {
+    let mut kept = Vec::with_capacity(message.len());
+    for field in fields(message)? {
+        let named = paths.iter().filter_map(|path| path.split_first());
+        let deeper: Vec<&[String]> = named
+            .filter_map(|(first, rest)| (first.parse() == Ok(field.number)).then_some(rest))
+            .collect();
+        match field.value {
+            _ if deeper.iter().any(|path| path.is_empty()) => {}
+            Value::Bytes(inner) if !deeper.is_empty() => {
+                let inner = without(inner, &deeper)?;
+                // No real field starts with a zero byte.
+                kept.push(0);
+                kept.extend(field.number.to_le_bytes());
+                kept.extend((inner.len() as u64).to_le_bytes());
+                kept.extend(inner);
+            }
+            _ => kept.extend(field.encoded),
+        }
+    }
+    Some(kept)
+}
+
+fn fields(mut rest: &[u8]) -> Option<Vec<Field<'_>>> {
+    let mut fields = Vec::new();
+    while !rest.is_empty() {
+        let start = rest;
+        let tag = varint(&mut rest).filter(|tag| tag >> 3 != 0)?;
+        let value = match tag & 7 {
+            0 => Value::Varint(varint(&mut rest)?),
+            1 => Value::Fixed(rest.split_off(..8)?),
+            2 => {
+                let length = usize::try_from(varint(&mut rest)?).ok()?;
+                Value::Bytes(rest.split_off(..length)?)
+            }
+            5 => Value::Fixed(rest.split_off(..4)?),
+            _ => return None,
+        };
+        let encoded = start.get(..start.len() - rest.len())?;
+        fields.push(Field { number: tag >> 3, value, encoded });
+    }
+    Some(fields)
+}
+
+fn varint(rest: &mut &[u8]) -> Option<u64> {
+    let mut value = 0;
+    for shift in (0..64).step_by(7) {
+        let byte = *rest.split_off_first()?;
+        value |= u64::from(byte & 0x7f) << shift;
+        if byte < 0x80 {
+            return Some(value);
+        }
+    }
+    None
+}

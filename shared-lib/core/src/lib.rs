@@ -1,0 +1,24 @@
+//! Weir's rules, keys and arithmetic.
+//!
+//! Everything here is pure: time and randomness are arguments. The filter and the service both
+//! link this crate, so they agree on every byte.
+
+#![deny(clippy::expect_used, clippy::indexing_slicing, clippy::panic, clippy::unwrap_used)]
+
+pub mod breaker;
+pub mod config;
+pub mod digest;
+pub mod http;
+pub mod idempotency;
+pub mod limits;
+pub mod lookups;
+pub mod lru;
+pub mod refusal;
+pub mod tags;
+pub mod wire;
+
+/// A moment or a length of time, in microseconds. Moments count from the Unix epoch.
+pub type Micros = u64;
+
+pub const MILLISECOND: Micros = 1_000;
+pub const SECOND: Micros = 1_000_000;

@@ -1,0 +1,131 @@
+//! Works out which counters a request is charged to.
+
+use serde::{Deserialize, Serialize};
+
+use super::{Quota, Verdict};
+use crate::{
+    config::{Config, Cost, Limit, OnMissing},
+    digest::{Digest, Hasher, ShortDigest},
+    http::Request,
+    tags::{Label, Tag, Tags},
+    wire::Operation,
+};
+
+/// What one request takes from one limit. The rule travels with it, so Redis holds no policy.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Charge {
+    pub limit: String,
+    #[serde(with = "serde_bytes")]
+    pub key: ShortDigest,
+    pub quota: Quota,
+    pub cost: u32,
+    /// A charge that is not enforced is counted, but refuses nothing.
+    pub enforced: bool,
+    /// The tag that picked the shard, and the shard.
+    pub shard: Option<(String, u8)>,
+    /// Whose counter this is, for `weir top`.
+    pub subject: Vec<Label>,
+    /// Requests that the filter refused by itself since it last asked about this key.
+    pub refused_locally: u32,
+}
+
+/// All the charges of one request: either all are made, or none.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Charges(pub Vec<Charge>);
+
+impl Operation for Charges {
+    /// `None` for a wide limit that was not asked, because a sharded one had refused.
+    type Reply = Vec<Option<Verdict>>;
+    const PATH: &'static str = "/v1/batch/limits";
+}
+
+/// `subject` is each tag's name and identity, sorted by name.
+pub fn counter_key<'a>(
+    limit: &str,
+    subject: impl IntoIterator<Item = (&'a str, [&'a [u8]; 2])>,
+) -> Digest {
+    let parts =
+        subject.into_iter().flat_map(|(tag, [issuer, value])| [tag.as_bytes(), issuer, value]);
+    parts.fold(Hasher::new("limit").part(limit), Hasher::part).finish()
+}
+
+pub fn shard_of([_issuer, value]: [&[u8]; 2]) -> u8 {
+    xxhash_rust::xxh3::xxh3_64(value) as u8
+}
+
+/// The limits that apply to a request.
+#[derive(Debug, Default)]
+pub struct Selection<'c> {
+    pub charges: Vec<Charge>,
+    /// Limits that refuse for want of a tag: each with that tag, and whether it is enforced.
+    pub unidentified: Vec<(&'c Limit, &'c str, bool)>,
+}
+
+pub fn select<'c>(config: &'c Config, request: &Request, tags: &Tags<'c>) -> Selection<'c> {
+    let matching = config.limits.iter().filter(|limit| limit.matches.applies(request, tags));
+    let found: Vec<_> = matching.filter_map(|limit| Found::new(limit, tags)).collect();
+    let replacing = found.iter().filter(|found| found.enforced);
+    let replaced: Vec<_> = replacing.flat_map(|found| &found.limit.replaces).collect();
+
+    let mut selection = Selection::default();
+    for found in found.iter().filter(|found| !replaced.contains(&&found.limit.name)) {
+        match found.missing {
+            Some(tag) => selection.unidentified.push((found.limit, tag, found.enforced)),
+            None => selection.charges.push(found.charge(config, tags)),
+        }
+    }
+    selection
+}
+
+struct Found<'c, 't> {
+    limit: &'c Limit,
+    subject: Vec<&'t Tag<'c>>,
+    key: Digest,
+    enforced: bool,
+    /// The tag for want of which the limit refuses.
+    missing: Option<&'c str>,
+}
+
+impl<'c, 't> Found<'c, 't> {
+    fn new(limit: &'c Limit, tags: &'t Tags<'c>) -> Option<Self> {
+        let mut subject: Vec<_> = limit.per.iter().filter_map(|name| tags.get(name)).collect();
+        let mut missing =
+            limit.per.iter().map(|name| &**name).find(|name| tags.get(name).is_none());
+        match limit.on_missing {
+            OnMissing::Skip if missing.is_some() => return None,
+            OnMissing::Address if missing.take().is_some() => {
+                subject.extend(tags.get("address"));
+                subject.sort_by_key(|tag| tag.name);
+                subject.dedup_by_key(|tag| tag.name);
+            }
+            _ => {}
+        }
+        let key = counter_key(&limit.name, subject.iter().map(|tag| (tag.name, tag.identity())));
+        Some(Self { limit, subject, key, enforced: limit.enforce.includes(|| key), missing })
+    }
+
+    fn charge(&self, config: &Config, tags: &Tags) -> Charge {
+        let shard_by = config.shard_by.as_deref();
+        let shard_tag = self.subject.iter().find(|tag| Some(tag.name) == shard_by);
+        Charge {
+            limit: self.limit.name.to_string(),
+            key: self.key.short(),
+            quota: self.limit.quota,
+            cost: match &self.limit.cost {
+                Cost::Fixed(cost) => *cost,
+                Cost::Tag { tag } => tags.get(tag).map_or(1, |tag| cost_in(&tag.value)),
+            },
+            enforced: self.enforced,
+            shard: shard_tag.map(|tag| (tag.name.to_owned(), shard_of(tag.identity()))),
+            subject: self.subject.iter().map(|tag| tag.label()).collect(),
+            refused_locally: 0,
+        }
+    }
+}
+
+/// A client may write this number, so no spelling makes a request free or a huge one cheap.
+fn cost_in(value: &[u8]) -> u32 {
+    let numbers = value.split(|&byte| byte == b',');
+    let numbers = numbers.filter_map(|text| str::from_utf8(text).ok()?.trim().parse::<f64>().ok());
+    numbers.fold(1.0, f64::max).ceil() as u32
+}

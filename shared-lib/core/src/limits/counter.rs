@@ -1,0 +1,134 @@
+//! The arithmetic of cells and windows, for counting inside the proxy.
+//!
+//! `limits/charge.lua` in the `weir` library is its twin. A property test holds the two equal.
+
+use std::iter::repeat_n;
+
+use serde::{Deserialize, Serialize};
+
+use super::{Algorithm, Charge, Terms};
+use crate::Micros;
+
+/// What one key has used.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Counter {
+    /// GCRA, kept as a debt and not as an arrival time, so that it survives a change of rate.
+    Cell { at: Micros, debt: u64, unit: u64 },
+    /// When each token was taken, oldest first.
+    Window(Vec<Micros>),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum Wait {
+    None,
+    For(Micros),
+    /// The cost is above the limit's whole size.
+    Forever,
+}
+
+/// One limit's word on one request.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Verdict {
+    pub wait: Wait,
+    /// Tokens left after this request.
+    pub remaining: u32,
+    /// The time until all tokens are back.
+    pub reset: Micros,
+    /// The limit in force, which an override may have changed: `size` tokens over `span`.
+    pub size: u32,
+    pub span: Micros,
+}
+
+impl Verdict {
+    pub fn refuses(&self) -> bool {
+        self.wait != Wait::None
+    }
+}
+
+/// Whether a request passes: no enforced limit refuses it.
+pub fn admits(charges: &[Charge], verdicts: &[Option<Verdict>]) -> bool {
+    let refuses = |verdict: &Option<Verdict>| verdict.is_some_and(|verdict| verdict.refuses());
+    !charges.iter().zip(verdicts).any(|(charge, verdict)| charge.enforced && refuses(verdict))
+}
+
+impl Counter {
+    /// The counter as it stands at `now`. What was used under other terms stays used.
+    pub fn at(stored: Option<Self>, terms: Terms, now: Micros) -> Self {
+        let Terms { size, step, unit, .. } = terms;
+        match terms.algorithm {
+            Algorithm::Cell => {
+                let (at, debt) = match stored {
+                    Some(Self::Cell { at, debt, unit: old }) if old == unit => (at, debt),
+                    Some(Self::Cell { at, debt, unit: old }) => {
+                        (at, (debt as f64 / old as f64 * unit as f64).ceil() as u64)
+                    }
+                    Some(Self::Window(log)) => {
+                        (log.last().copied().unwrap_or(now), unit.saturating_mul(log.len() as u64))
+                    }
+                    None => (now, 0),
+                };
+                let paid = now.saturating_sub(at).saturating_mul(step);
+                let debt = debt.min(size.saturating_mul(unit)).saturating_sub(paid);
+                Self::Cell { at: at.max(now), debt, unit }
+            }
+            Algorithm::Window => {
+                let mut log = match stored {
+                    Some(Self::Window(log)) => log,
+                    Some(Self::Cell { at, debt, unit: old }) => {
+                        vec![at; debt.div_ceil(old.max(1)).min(size) as usize]
+                    }
+                    None => Vec::new(),
+                };
+                log.drain(..log.partition_point(|taken| taken.saturating_add(unit) <= now));
+                Self::Window(log)
+            }
+        }
+    }
+
+    pub fn wait(&self, terms: Terms, cost: u32, now: Micros) -> Wait {
+        let Some(room) = terms.size.checked_sub(cost.into()) else { return Wait::Forever };
+        let wait = match self {
+            Self::Cell { debt, unit, .. } => {
+                debt.saturating_sub(room.saturating_mul(*unit)).div_ceil(terms.step)
+            }
+            Self::Window(log) => {
+                let in_the_way = log.iter().nth_back(room as usize);
+                in_the_way.map_or(0, |taken| (taken + terms.unit).saturating_sub(now))
+            }
+        };
+        if wait == 0 { Wait::None } else { Wait::For(wait) }
+    }
+
+    /// Takes tokens, or as many as are left.
+    pub fn take(&mut self, terms: Terms, cost: u32, now: Micros) {
+        let cost = terms.size.min(cost.into());
+        match self {
+            Self::Cell { debt, unit, .. } => {
+                let full = terms.size.saturating_mul(*unit);
+                *debt = debt.saturating_add(cost.saturating_mul(*unit)).min(full);
+            }
+            Self::Window(log) => {
+                // The log stays sorted even if the clock steps back.
+                let stamp = log.last().map_or(now, |last| now.max(*last));
+                log.extend(repeat_n(stamp, cost as usize));
+                log.drain(..log.len().saturating_sub(terms.size as usize));
+            }
+        }
+    }
+
+    pub fn verdict(&self, terms: Terms, wait: Wait, now: Micros) -> Verdict {
+        let (used, reset, span) = match self {
+            Self::Cell { debt, unit, .. } => (
+                debt.div_ceil(*unit),
+                debt.div_ceil(terms.step),
+                terms.size.saturating_mul(*unit).div_ceil(terms.step),
+            ),
+            Self::Window(log) => {
+                let reset = log.last().map_or(0, |last| (last + terms.unit).saturating_sub(now));
+                (log.len() as u64, reset, terms.unit)
+            }
+        };
+        let remaining = terms.size.saturating_sub(used) as u32;
+        Verdict { wait, remaining, reset, size: terms.size as u32, span }
+    }
+}

@@ -1,0 +1,13 @@
+//! Limits: which ones a request is charged to, and the arithmetic that decides.
+
+mod charge;
+mod counter;
+mod quota;
+mod refusals;
+mod report;
+
+pub use charge::{Charge, Charges, Selection, counter_key, select, shard_of};
+pub use counter::{Counter, Verdict, Wait, admits};
+pub use quota::{Algorithm, Quota, QuotaError, Terms};
+pub use refusals::Refusals;
+pub use report::{headers, refusal};

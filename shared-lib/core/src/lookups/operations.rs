@@ -1,0 +1,154 @@
+//! What the filter asks the service about ids and cached documents.
+
+use serde::{Deserialize, Serialize};
+
+use super::{IdKind, bloom::Layout};
+use crate::{
+    Micros,
+    digest::{Hasher, ShortDigest},
+    wire::Operation,
+};
+
+/// The freshness check. The service answers from a feed read that began after this was sent, so
+/// it knows every row that was committed before the request arrived.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Check {
+    pub bloom: String,
+    pub kind: IdKind,
+    pub id: String,
+    /// Set when the application has answered 404 for this id: look in the table itself, and
+    /// remember for this long if the id is not there.
+    pub missed: Option<Micros>,
+}
+
+impl Operation for Check {
+    /// With the seed of the build that answered.
+    type Reply = (Presence, u64);
+    const PATH: &'static str = "/v1/batch/checks";
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Presence {
+    Maybe,
+    /// The bloom does not hold it.
+    Absent,
+    /// The bloom holds it, but the table does not.
+    Missing,
+    /// With the reason.
+    NotReady(String),
+}
+
+/// Asks for a run of a bloom's pages.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Pages {
+    pub bloom: String,
+    pub first: u32,
+}
+
+impl Pages {
+    pub const PER_REPLY: usize = 64;
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct PagesReply {
+    pub layout: Layout,
+    #[serde(with = "serde_bytes")]
+    pub pages: Vec<u8>,
+}
+
+impl Operation for Pages {
+    /// `None` while the bloom is not ready.
+    type Reply = Option<PagesReply>;
+    const PATH: &'static str = "/v1/batch/pages";
+}
+
+/// Changes whenever a document is invalidated.
+pub type Version = [u8; 16];
+
+pub fn document_key(id: &str) -> ShortDigest {
+    Hasher::new("document").part(id).finish().short()
+}
+
+/// One representation of one document.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct CacheEntry {
+    pub collection: String,
+    pub document: ShortDigest,
+    pub variant: ShortDigest,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct CacheRead {
+    pub entry: CacheEntry,
+    /// Read the `meta` part and not the `detail`.
+    pub meta: bool,
+    /// Where this credential's remembered 404 would be.
+    pub missing_variant: Option<ShortDigest>,
+    /// The collection is a bloom, so serve nothing unless its feed is being followed.
+    pub follows_feed: bool,
+}
+
+impl Operation for CacheRead {
+    type Reply = Cached;
+    const PATH: &'static str = "/v1/batch/cache-reads";
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Cached {
+    Hit {
+        #[serde(with = "serde_bytes")]
+        answer: Vec<u8>,
+        age: Micros,
+    },
+    /// Ask the application, and fill under this version.
+    Miss(Version),
+    /// Another request is asking the application.
+    Filling,
+    /// The cache cannot be trusted now.
+    Bypass,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum CacheWrite {
+    /// Ends a miss, and lets the requests that wait on it go on.
+    Finish {
+        entry: CacheEntry,
+        version: Version,
+        fill: Fill,
+    },
+    Invalidate {
+        collection: String,
+        document: ShortDigest,
+    },
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Fill {
+    Store {
+        /// It differs from the one that was read if the answer varies in a new way.
+        variant: ShortDigest,
+        ttl: Micros,
+        #[serde(with = "serde_bytes")]
+        detail: Vec<u8>,
+        #[serde(with = "serde_bytes")]
+        meta: Option<Vec<u8>>,
+    },
+    /// The answer may not be shared, so others need not wait for one.
+    Uncacheable,
+    /// No answer came. The next request takes over.
+    Abandoned,
+}
+
+impl CacheWrite {
+    pub fn collection(&self) -> &str {
+        match self {
+            Self::Finish { entry, .. } => &entry.collection,
+            Self::Invalidate { collection, .. } => collection,
+        }
+    }
+}
+
+impl Operation for CacheWrite {
+    type Reply = ();
+    const PATH: &'static str = "/v1/batch/cache-writes";
+}

@@ -1,0 +1,57 @@
+//! What the device registry is asked, and what it answers.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use crate::wire::Operation;
+
+/// The longest id or tag value.
+pub const MAX_TEXT_BYTES: usize = 256;
+/// The most tag groups on one device.
+pub const MAX_GROUPS: usize = 32;
+/// Groups that every device has, and that cannot be set.
+pub const RESERVED_GROUPS: [&str; 2] = ["device", "presence"];
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub enum Find {
+    Client(String),
+    Device(String),
+}
+
+impl Find {
+    pub fn id(&self) -> &str {
+        let (Self::Client(id) | Self::Device(id)) = self;
+        id
+    }
+}
+
+impl Operation for Find {
+    type Reply = Option<Device>;
+    const PATH: &'static str = "/v1/batch/devices";
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Device {
+    pub id: String,
+    /// One value in each group, such as `factory` = `shanghai`.
+    pub tags: BTreeMap<String, String>,
+    pub online: bool,
+}
+
+impl Device {
+    pub fn tag(&self, group: &str) -> Option<&str> {
+        match group {
+            "device" => Some(&self.id),
+            "presence" => Some(if self.online { "online" } else { "offline" }),
+            _ => self.tags.get(group).map(String::as_str),
+        }
+    }
+
+    /// About how much memory the device owns.
+    pub fn heap_bytes(&self) -> usize {
+        const MAP_NODE_BYTES: usize = 320;
+        let tags = self.tags.iter().map(|(group, value)| group.len() + value.len() + 48);
+        self.id.len() + MAP_NODE_BYTES + tags.sum::<usize>()
+    }
+}

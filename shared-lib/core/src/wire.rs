@@ -1,0 +1,156 @@
+//! The batches that the filter sends to the service, and their replies.
+//!
+//! A batch is a version byte, the namespace, the time allowed, and then operations of one kind,
+//! back to back. A reply is a version byte and one frame for each operation, in order. All of it
+//! is [postcard](https://postcard.jamesmunns.com).
+
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
+use serde_bytes::{ByteBuf, Bytes};
+
+use crate::Micros;
+
+pub const VERSION: u8 = 1;
+pub const CONTENT_TYPE: &str = "application/vnd.weir.batch";
+
+/// The most operations in a batch.
+pub const MAX_OPERATIONS: usize = 1024;
+/// The largest batch that the service reads: room for the largest answer that can be stored.
+pub const MAX_BATCH_BYTES: usize = 20 << 20;
+
+/// Envoy buffers a reply whole, so large frames beyond this total wait for a later batch.
+const FULL_REPLY_BYTES: usize = 8 << 20;
+/// Only reads give frames above this size, so leaving one out never hides a change.
+const LARGE_FRAME_BYTES: usize = 16 << 10;
+
+/// Something that the filter asks of the service.
+pub trait Operation: Serialize + DeserializeOwned {
+    type Reply: Serialize + DeserializeOwned;
+    /// Where the service takes batches of this operation.
+    const PATH: &'static str;
+}
+
+#[derive(Debug, PartialEq, Serialize, Deserialize)]
+pub enum Frame<T> {
+    Reply(T),
+    /// A store failed, and the operation may or may not have been applied.
+    Failed(String),
+    /// The reply was full. Nothing was changed, so ask again.
+    Again,
+}
+
+#[derive(Debug, PartialEq, thiserror::Error)]
+pub enum WireError {
+    #[error("wire version {0} is not spoken here; this side speaks {VERSION}")]
+    Version(u8),
+    #[error("a batch holds at most {MAX_OPERATIONS} operations")]
+    TooMany,
+    #[error("the message is garbled or cut short")]
+    Garbled,
+}
+
+impl From<postcard::Error> for WireError {
+    fn from(_: postcard::Error) -> Self {
+        Self::Garbled
+    }
+}
+
+#[derive(Debug, PartialEq)]
+pub struct Batch<O> {
+    pub namespace: String,
+    /// How long the filter will wait for the reply.
+    pub timeout: Micros,
+    pub operations: Vec<O>,
+}
+
+pub fn encode(value: &impl Serialize) -> Vec<u8> {
+    // Postcard fails only on sequences of unknown length, and no type here has one.
+    postcard::to_extend(value, Vec::with_capacity(128)).unwrap_or_default()
+}
+
+/// Encodes a value that is stored or sent, behind the version of its format.
+pub fn encode_versioned(version: u8, value: &impl Serialize) -> Vec<u8> {
+    encode(&(version, value))
+}
+
+pub fn decode_versioned<'a, T: Deserialize<'a>>(
+    version: u8,
+    bytes: &'a [u8],
+) -> Result<T, WireError> {
+    decode(after_version(version, bytes)?)
+}
+
+pub fn decode<'a, T: Deserialize<'a>>(bytes: &'a [u8]) -> Result<T, WireError> {
+    match postcard::take_from_bytes(bytes)? {
+        (value, []) => Ok(value),
+        _ => Err(WireError::Garbled),
+    }
+}
+
+fn after_version(expected: u8, bytes: &[u8]) -> Result<&[u8], WireError> {
+    match bytes.split_first() {
+        Some((&version, rest)) if version == expected => Ok(rest),
+        Some((&version, _)) => Err(WireError::Version(version)),
+        None => Err(WireError::Garbled),
+    }
+}
+
+/// The start of a batch. Append each operation's [`encode`] to it.
+pub fn begin_batch(namespace: &str, timeout: Micros) -> Vec<u8> {
+    encode_versioned(VERSION, &(namespace, timeout))
+}
+
+pub fn decode_batch<O: Operation>(bytes: &[u8]) -> Result<Batch<O>, WireError> {
+    let ((namespace, timeout), mut rest) =
+        postcard::take_from_bytes(after_version(VERSION, bytes)?)?;
+    let mut operations = Vec::new();
+    while !rest.is_empty() {
+        if operations.len() == MAX_OPERATIONS {
+            return Err(WireError::TooMany);
+        }
+        let operation;
+        (operation, rest) = postcard::take_from_bytes(rest)?;
+        operations.push(operation);
+    }
+    Ok(Batch { namespace, timeout, operations })
+}
+
+pub fn encode_reply<T: Serialize>(frames: impl IntoIterator<Item = Frame<T>>) -> Vec<u8> {
+    let mut total = 0;
+    let fit = |frame: Frame<T>| {
+        let mut bytes = encode(&frame);
+        if total > FULL_REPLY_BYTES && bytes.len() > LARGE_FRAME_BYTES {
+            bytes = encode(&Frame::<T>::Again);
+        }
+        total += bytes.len();
+        ByteBuf::from(bytes)
+    };
+    encode_versioned(VERSION, &frames.into_iter().map(fit).collect::<Vec<_>>())
+}
+
+/// Splits the reply to a batch of `count` operations into frames for [`decode`].
+pub fn split_reply(bytes: &[u8], count: usize) -> Result<Vec<&Bytes>, WireError> {
+    let frames: Vec<&Bytes> = decode_versioned(VERSION, bytes)?;
+    if frames.len() == count { Ok(frames) } else { Err(WireError::Garbled) }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_full_reply_defers_large_frames_and_keeps_small_ones() {
+        let sizes = [FULL_REPLY_BYTES, LARGE_FRAME_BYTES, 10];
+        let reply = encode_reply(sizes.map(|size| Frame::Reply(ByteBuf::from(vec![0; size]))));
+        let frames = split_reply(&reply, 3).unwrap();
+        let deferred = frames.iter().map(|frame| decode(frame) == Ok(Frame::<ByteBuf>::Again));
+        assert_eq!(deferred.collect::<Vec<_>>(), [false, true, false]);
+    }
+
+    #[test]
+    fn a_reply_that_does_not_fit_its_batch_is_refused() {
+        let reply = encode_reply([Frame::Reply(7)]);
+        assert_eq!(split_reply(&reply, 2), Err(WireError::Garbled));
+        assert_eq!(split_reply(&reply[..reply.len() - 1], 1), Err(WireError::Garbled));
+        assert_eq!(split_reply(&[9, 0], 0), Err(WireError::Version(9)));
+    }
+}
