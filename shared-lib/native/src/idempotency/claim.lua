@@ -1,0 +1,82 @@
+-- A claim's whole life, for rules with `"store": "redis"`. It mirrors the Postgres ledger.
+--
+-- KEYS  one hash for each operation:
+--       state ('running', 'done' or 'released'), owner, fingerprint, credential, claimed and
+--       deadline (milliseconds), recovery, released (owners who gave up, joined), note, answer
+-- ARGV  eight for each operation: the verb, owner, fingerprint, credential, deadline and ttl in
+--       milliseconds, note, answer. An absent value is ''.
+--       Verbs: 'claim', 'recover', 'complete', 'release', 'forget' and 'read'.
+--
+-- Returns, for each operation: 1 for a claim that was won afresh; nil if nothing stands there or
+-- the verb ends a claim; or else { state, owner, fingerprint, credential, claimed, recovery, note,
+-- answer, milliseconds to expiry }, where a running claim past its deadline is 'unknown'.
+local OWNER_BYTES, KEPT_RELEASES, TOMBSTONE_MS = 16, 8, 600000
+
+local time = redis.call('TIME')
+local now = time[1] * 1000 + math.floor(time[2] / 1000)
+
+local function digits(number)
+  return string.format('%d', number)
+end
+
+local function describe(key)
+  local held = redis.call('HMGET', key, 'state', 'owner', 'fingerprint', 'credential', 'claimed',
+    'recovery', 'note', 'answer', 'deadline')
+  if not held[1] or held[1] == 'released' then return false end
+  if held[1] == 'running' and tonumber(held[9]) <= now then held[1] = 'unknown' end
+  held[9] = redis.call('PTTL', key)
+  return held
+end
+
+local function run(key, verb, owner, fingerprint, credential, deadline, ttl, note, answer)
+  local held = redis.call('HMGET', key, 'state', 'owner', 'released', 'recovery')
+  local state, released = held[1], held[3] or ''
+  local is_mine = state == 'running' and held[2] == owner
+
+  local function write(new_state, recovery, life)
+    redis.call('HSET', key, 'state', new_state, 'owner', owner, 'fingerprint', fingerprint,
+      'credential', credential, 'claimed', digits(now), 'deadline', digits(now + deadline),
+      'recovery', recovery, 'note', note, 'answer', answer)
+    redis.call('PEXPIRE', key, digits(life))
+  end
+
+  if verb == 'complete' then
+    if is_mine then
+      redis.call('HSET', key, 'state', 'done', 'answer', answer)
+      redis.call('PEXPIRE', key, ttl)
+    elseif not state then
+      write('done', '0', ttl)
+    end
+  elseif verb == 'release' then
+    -- A release can overtake its own claim, which must then lose.
+    redis.call('HSET', key, 'released', (owner .. released):sub(1, OWNER_BYTES * KEPT_RELEASES))
+    if is_mine and held[4] == '1' then
+      -- Releasing a recovery leaves the earlier attempt as unknown as it was.
+      redis.call('HSET', key, 'deadline', digits(now))
+    elseif is_mine or not state then
+      write('released', '0', TOMBSTONE_MS)
+    end
+  elseif verb == 'forget' then
+    if is_mine then redis.call('DEL', key) end
+  else
+    local may_claim = verb ~= 'read' and not released:find(owner, 1, true)
+    if may_claim and (not state or state == 'released') then
+      write('running', '0', deadline + ttl)
+      return 1
+    end
+    local found = describe(key)
+    if may_claim and verb == 'recover' and found[1] == 'unknown' and found[3] == fingerprint
+        and found[4] == credential then
+      write('running', '1', deadline + ttl)
+      return describe(key)
+    end
+    return found
+  end
+  return false
+end
+
+local replies = {}
+for i, key in ipairs(KEYS) do
+  replies[i] = run(key, unpack(ARGV, i * 8 - 7, i * 8))
+end
+return replies

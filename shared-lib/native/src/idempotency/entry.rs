@@ -1,0 +1,32 @@
+//! What a store holds under a key, with its owner.
+
+use std::time::SystemTime;
+
+use weir_core::{
+    digest::Digest,
+    idempotency::{Claim, Decision, Owner, Record, State, Store},
+};
+
+#[derive(Clone, Debug)]
+pub struct Entry {
+    pub key: Digest,
+    pub store: Store,
+    pub record: Record,
+    pub claimed: SystemTime,
+    /// Whether an earlier attempt may have run.
+    pub recovery: bool,
+    pub note: String,
+    pub(super) owner: Owner,
+}
+
+/// What a claim is told, given what stands under its key after it was tried.
+pub fn decide(found: Option<&Entry>, claim: &Claim) -> Decision {
+    match found {
+        Some(own) if own.owner == claim.owner && own.record.state == State::Running => {
+            Decision::Won { recovery: own.recovery }
+        }
+        Some(other) => other.record.clone().judge(claim),
+        // Another claim on the key was tried in its place and lost. Asking again settles it.
+        None => Decision::Running,
+    }
+}

@@ -1,0 +1,201 @@
+//! Claims in Postgres, many to a commit.
+
+use std::{
+    collections::{HashMap, HashSet},
+    sync::Arc,
+};
+
+use tokio::sync::OnceCell;
+use tokio_postgres::Row;
+use weir_core::{
+    digest::Digest,
+    idempotency::{Claim, Decision, Outcome, Owner, Record, Settle, State, Store},
+};
+
+use super::entry::{Entry, decide};
+use crate::{
+    Name, Postgres, Result,
+    batcher::Batcher,
+    stores::{migrate, postgres::Parameter},
+};
+
+const PRUNED_AT_ONCE: i64 = 2000;
+
+/// The columns that [`entry`] reads.
+const ENTRY: &str = "key, namespace, owner, fingerprint, credential, state, deadline > now(), \
+    answer, (extract(epoch from expires - now()) * 1e6)::bigint, claimed, recovery, note";
+
+pub struct Ledger {
+    tables: Tables,
+    claims: Batcher<(Name, Claim), Decision>,
+    settlements: Batcher<(Name, Settle), bool>,
+}
+
+/// Postgres, with the ledger's tables made on first use.
+#[derive(Clone)]
+struct Tables {
+    postgres: Postgres,
+    migrated: Arc<OnceCell<()>>,
+}
+
+impl Ledger {
+    pub fn new(postgres: Postgres) -> Self {
+        let tables = Tables { postgres, migrated: Arc::default() };
+        let (for_claims, for_settlements) = (tables.clone(), tables.clone());
+        let answer_bytes = |(_, settle): &(Name, Settle)| answer_of(settle).map_or(0, <[u8]>::len);
+        Self {
+            tables,
+            claims: Batcher::new(|_| 0, move |claims| for_claims.clone().claim(claims)),
+            settlements: Batcher::new(answer_bytes, move |all| for_settlements.clone().settle(all)),
+        }
+    }
+
+    pub async fn migrate(&self) -> Result<()> {
+        self.tables.query("select", &[]).await.map(drop)
+    }
+
+    pub async fn claim(&self, namespace: &Name, claims: Vec<Claim>) -> Result<Vec<Decision>> {
+        self.claims.run(claims.into_iter().map(|claim| (namespace.clone(), claim)).collect()).await
+    }
+
+    /// Says of each whether it made its claim done.
+    pub async fn settle(&self, namespace: &Name, all: Vec<Settle>) -> Result<Vec<bool>> {
+        self.settlements.run(all.into_iter().map(|one| (namespace.clone(), one)).collect()).await
+    }
+
+    pub async fn find(&self, namespace: &Name, key: Digest) -> Result<Option<Entry>> {
+        let sql = format!(
+            "select {ENTRY} from weir.claims where key = $1 and namespace = $2 and expires > now()"
+        );
+        Ok(self.tables.query(&sql, &[&&key.0[..], &&**namespace]).await?.first().and_then(entry))
+    }
+
+    /// The newest first. `state` is `running`, `unknown` or `done`.
+    pub async fn list(
+        &self,
+        namespace: &Name,
+        state: Option<&str>,
+        most: i64,
+    ) -> Result<Vec<Entry>> {
+        let rows = self
+            .tables
+            .query(
+                &format!(include_str!("list.sql"), ENTRY = ENTRY),
+                &[&&**namespace, &state, &most],
+            )
+            .await?;
+        Ok(rows.iter().filter_map(entry).collect())
+    }
+
+    pub async fn forget(&self, namespace: &Name, found: &Entry) -> Result<()> {
+        let sql = "delete from weir.claims \
+            where key = $1 and namespace = $2 and owner = $3 and state = 'running'";
+        let (key, owner) = (&found.key.0[..], &found.owner[..]);
+        self.tables.query(sql, &[&key, &&**namespace, &owner]).await.map(drop)
+    }
+
+    /// Deletes what has expired, in short transactions that wait for no claim.
+    pub async fn prune(&self) -> Result<()> {
+        for table in ["weir.claims", "weir.transaction_claims"] {
+            let sql = format!(include_str!("prune.sql"), table = table);
+            while self.tables.query(&sql, &[&PRUNED_AT_ONCE]).await?.len()
+                == PRUNED_AT_ONCE as usize
+            {}
+        }
+        Ok(())
+    }
+}
+
+impl Tables {
+    async fn query(&self, sql: &str, parameters: &[&dyn Parameter]) -> Result<Vec<Row>> {
+        self.migrated.get_or_try_init(|| migrate::apply(&self.postgres, migrate::LEDGER)).await?;
+        self.postgres.query(sql, parameters).await
+    }
+
+    /// Calls a function whose first eight parameters are the columns of these claims.
+    async fn call(
+        &self,
+        sql: &str,
+        claims: &[(&Name, &Claim)],
+        further: &[&dyn Parameter],
+    ) -> Result<Vec<Row>> {
+        let each = || claims.iter().map(|(_, claim)| *claim);
+        let columns: [&dyn Parameter; 8] = [
+            &each().map(|claim| &claim.key.0[..]).collect::<Vec<_>>(),
+            &claims.iter().map(|(namespace, _)| &***namespace).collect::<Vec<_>>(),
+            &each().map(|claim| &claim.owner[..]).collect::<Vec<_>>(),
+            &each().map(|claim| &claim.fingerprint.0[..]).collect::<Vec<_>>(),
+            &each().map(|claim| claim.credential.as_ref().map(|c| &c.0[..])).collect::<Vec<_>>(),
+            &each().map(|claim| claim.deadline as i64).collect::<Vec<_>>(),
+            &each().map(|claim| claim.ttl as i64).collect::<Vec<_>>(),
+            &each().map(|claim| claim.note.as_str()).collect::<Vec<_>>(),
+        ];
+        self.query(sql, &[&columns[..], further].concat()).await
+    }
+
+    async fn claim(self, claims: Vec<(Name, Claim)>) -> Result<Vec<Decision>> {
+        // Of several claims on one key the first is tried, and the others are judged by the result.
+        let mut seen = HashSet::new();
+        let tried = claims.iter().map(|(namespace, claim)| (namespace, claim));
+        let tried: Vec<_> = tried.filter(|(ns, claim)| seen.insert((*ns, claim.key))).collect();
+        let recovering = tried.iter().filter(|(_, claim)| claim.recover);
+        let recovering: Vec<&[u8]> = recovering.map(|(_, claim)| &claim.owner[..]).collect();
+
+        let sql = format!("select {ENTRY} from weir.claim($1, $2, $3, $4, $5, $6, $7, $8, $9)");
+        let rows = self.call(&sql, &tried, &[&recovering]).await?;
+        let keyed = |row| entry(row).map(|found| ((row.get::<_, &str>(1), found.key), found));
+        let found: HashMap<_, _> = rows.iter().filter_map(keyed).collect();
+        let decision = |(ns, claim): &(Name, Claim)| decide(found.get(&(&**ns, claim.key)), claim);
+        Ok(claims.iter().map(decision).collect())
+    }
+
+    async fn settle(self, all: Vec<(Name, Settle)>) -> Result<Vec<bool>> {
+        let mut done: HashSet<Owner> = HashSet::new();
+        let mut waiting: Vec<_> = all.iter().collect();
+        // One statement cannot change a row twice, so settlements of one key take turns.
+        while !waiting.is_empty() {
+            let mut seen = HashSet::new();
+            let round: Vec<&(Name, Settle)> = waiting
+                .extract_if(.., |(ns, one)| seen.insert((ns.clone(), one.claim.key)))
+                .collect();
+            let claims: Vec<_> = round.iter().map(|(ns, one)| (ns, &one.claim)).collect();
+            let completed: Vec<_> =
+                round.iter().map(|(_, s)| s.outcome != Outcome::Release).collect();
+            let answers: Vec<_> = round.iter().map(|(_, one)| answer_of(one)).collect();
+            let sql = "select weir.settle($1, $2, $3, $4, $5, $6, $7, $8, $9, $10)";
+            let rows = self.call(sql, &claims, &[&completed, &answers]).await?;
+            done.extend(rows.iter().flat_map(|row| Owner::try_from(row.get::<_, &[u8]>(0))));
+        }
+        let made_done =
+            |one: &Settle| one.outcome != Outcome::Release && done.contains(&one.claim.owner);
+        Ok(all.iter().map(|(_, one)| made_done(one)).collect())
+    }
+}
+
+fn answer_of(settle: &Settle) -> Option<&[u8]> {
+    match &settle.outcome {
+        Outcome::Complete(answer) => answer.as_deref(),
+        Outcome::Release => None,
+    }
+}
+
+/// `None` for a claim that was released.
+fn entry(row: &Row) -> Option<Entry> {
+    let digest = |column: usize| row.get::<_, Option<&[u8]>>(column)?.try_into().ok().map(Digest);
+    let state = match (row.get(5), row.get(6)) {
+        ("running", true) => State::Running,
+        ("running", false) => State::Unknown,
+        ("done", _) => State::Done(row.get(7)),
+        _ => return None,
+    };
+    let expires_in = row.get::<_, i64>(8).max(0) as u64;
+    Some(Entry {
+        key: digest(0)?,
+        store: Store::Postgres,
+        owner: row.get::<_, &[u8]>(2).try_into().ok()?,
+        record: Record { fingerprint: digest(3)?, credential: digest(4), state, expires_in },
+        claimed: row.get(9),
+        recovery: row.get(10),
+        note: row.get(11),
+    })
+}

@@ -1,0 +1,20 @@
+//! Weir's three guards, on Redis and Postgres.
+//!
+//! `weir serve` is a thin layer over this library. A message consumer links it directly to get the
+//! same deduplication with no Envoy: start at [`idempotency::Messages`].
+
+mod background;
+mod batcher;
+mod error;
+mod grouped;
+pub mod idempotency;
+pub mod limits;
+pub mod lookups;
+pub mod registry;
+mod stores;
+
+pub use background::Background;
+pub use error::{Error, Result};
+pub use stores::{Postgres, Redis};
+pub use tokio_postgres;
+pub use weir_core::config::Name;

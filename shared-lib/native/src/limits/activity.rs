@@ -1,0 +1,205 @@
+//! What each replica has seen lately: which limits exist, and which keys are busiest.
+
+use std::{
+    cmp::Reverse,
+    collections::{BTreeMap, HashMap},
+    sync::{Mutex, PoisonError},
+};
+
+use serde::{Deserialize, Serialize};
+use weir_core::{
+    Micros, SECOND,
+    digest::ShortDigest,
+    limits::{Charge, Charges, Quota, Verdict},
+    tags::{Label, describe},
+};
+
+use super::Verdicts;
+use crate::{
+    Name, Redis, Result,
+    stores::{now, redis::to_json},
+};
+
+/// When this many keys are tracked, the quieter half is forgotten.
+const TRACKED_KEYS: usize = 4096;
+const PUBLISHED_KEYS: usize = 100;
+const REPORT_LIFE: Micros = 3 * SECOND;
+const KNOWN_LIMITS_LIFE_SECONDS: i64 = 7 * 24 * 3600;
+
+/// A limit as it was last seen in traffic.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct KnownLimit {
+    pub name: String,
+    pub quota: Quota,
+    /// Its `per` tags, each with its JWT issuer if it has one.
+    pub per: BTreeMap<String, Option<String>>,
+    pub shard_by: Option<String>,
+    pub seen: Micros,
+}
+
+/// One counter's recent traffic.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Busy {
+    pub limit: String,
+    pub subject: Vec<Label>,
+    pub requests_per_second: f64,
+    pub refused_per_second: f64,
+    pub remaining: u32,
+    pub size: u32,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Report {
+    at: Micros,
+    busiest: Vec<Busy>,
+}
+
+struct Tally {
+    charge: Charge,
+    verdict: Verdict,
+    requests: u64,
+    refused: u64,
+}
+
+#[derive(Default)]
+struct Seen {
+    limits: HashMap<String, KnownLimit>,
+    keys: HashMap<ShortDigest, Tally>,
+}
+
+pub struct Activity {
+    redis: Redis,
+    replica: u64,
+    /// Since when, and what.
+    seen: Mutex<(Micros, HashMap<Name, Seen>)>,
+}
+
+fn limits_key(namespace: &Name) -> String {
+    format!("weir:{{{namespace}}}:limits")
+}
+
+fn reports_key(namespace: &Name) -> String {
+    format!("weir:{{{namespace}}}:top")
+}
+
+impl Activity {
+    pub fn new(redis: Redis) -> Self {
+        Self { redis, replica: rand::random(), seen: Mutex::new((now(), HashMap::new())) }
+    }
+
+    pub fn record(&self, namespace: &Name, requests: Vec<Charges>, verdicts: &[Result<Verdicts>]) {
+        let mut all = self.seen.lock().unwrap_or_else(PoisonError::into_inner);
+        let seen = all.1.entry(namespace.clone()).or_default();
+        for (Charges(charges), verdicts) in requests.into_iter().zip(verdicts) {
+            for (charge, verdict) in charges.into_iter().zip(verdicts.iter().flatten()) {
+                if let Some(verdict) = *verdict {
+                    seen.note_limit(&charge);
+                    seen.count(charge, verdict);
+                }
+            }
+        }
+    }
+
+    pub async fn publish(&self) -> Result<()> {
+        let at = now();
+        let (since, namespaces) = {
+            let mut all = self.seen.lock().unwrap_or_else(PoisonError::into_inner);
+            std::mem::replace(&mut *all, (at, HashMap::new()))
+        };
+        let seconds = at.saturating_sub(since).max(SECOND) as f64 / SECOND as f64;
+        for (namespace, seen) in namespaces {
+            let (limits, reports) = (limits_key(&namespace), reports_key(&namespace));
+            let mut pipeline = redis::pipe();
+            for (name, limit) in &seen.limits {
+                pipeline.hset(&limits, name, to_json(limit));
+            }
+            let report = Report { at, busiest: seen.busiest(&namespace, seconds) };
+            pipeline.expire(&limits, KNOWN_LIMITS_LIFE_SECONDS);
+            pipeline.hset(&reports, self.replica, to_json(&report));
+            // The first writer sets the expiry, so reports of replicas that have gone do not pile up.
+            pipeline.cmd("EXPIRE").arg(&reports).arg(600).arg("NX");
+            self.redis.run_all::<()>(&pipeline).await?;
+        }
+        Ok(())
+    }
+}
+
+impl Seen {
+    fn note_limit(&mut self, charge: &Charge) {
+        // A request that was counted by address says less about the limit than one that was not.
+        let by_address = charge.subject.iter().any(|label| label.tag == "address");
+        let known = self.limits.get(&charge.limit);
+        if known.is_none_or(|known| !by_address && known.per.contains_key("address")) {
+            let per = charge.subject.iter().map(|label| (label.tag.clone(), label.issuer.clone()));
+            let limit = KnownLimit {
+                name: charge.limit.clone(),
+                quota: charge.quota,
+                per: per.collect(),
+                shard_by: charge.shard.as_ref().map(|(tag, _)| tag.clone()),
+                seen: now(),
+            };
+            self.limits.insert(charge.limit.clone(), limit);
+        }
+    }
+
+    fn count(&mut self, charge: Charge, verdict: Verdict) {
+        if self.keys.len() >= TRACKED_KEYS {
+            let mut counts: Vec<u64> = self.keys.values().map(|tally| tally.requests).collect();
+            let median = *counts.select_nth_unstable(TRACKED_KEYS / 2).1;
+            self.keys.retain(|_, tally| tally.requests > median);
+        }
+        let refused_locally = u64::from(charge.refused_locally);
+        let fresh = Tally { charge, verdict, requests: 0, refused: 0 };
+        let tally = self.keys.entry(fresh.charge.key).or_insert(fresh);
+        tally.verdict = verdict;
+        tally.requests += 1 + refused_locally;
+        tally.refused += u64::from(verdict.refuses()) + refused_locally;
+    }
+
+    fn busiest(self, namespace: &Name, seconds: f64) -> Vec<Busy> {
+        let mut tallies: Vec<Tally> = self.keys.into_values().collect();
+        for shared in tallies.iter().filter(|tally| tally.charge.subject.is_empty()) {
+            let labels =
+                [("namespace", namespace.to_string()), ("limit", shared.charge.limit.clone())];
+            metrics::gauge!("weir_limit_remaining", &labels).set(shared.verdict.remaining);
+        }
+        tallies.sort_by_key(|tally| Reverse(tally.requests));
+        if let Some(quieter) = tallies.get_mut(PUBLISHED_KEYS / 2..) {
+            quieter.sort_by_key(|tally| Reverse(tally.refused));
+        }
+        let busy = |tally: Tally| Busy {
+            limit: tally.charge.limit,
+            subject: tally.charge.subject,
+            requests_per_second: tally.requests as f64 / seconds,
+            refused_per_second: tally.refused as f64 / seconds,
+            remaining: tally.verdict.remaining,
+            size: tally.verdict.size,
+        };
+        tallies.into_iter().take(PUBLISHED_KEYS).map(busy).collect()
+    }
+}
+
+pub async fn known_limits(redis: &Redis, namespace: &Name) -> Result<Vec<KnownLimit>> {
+    let mut limits: Vec<KnownLimit> = redis.json_values(&limits_key(namespace)).await?;
+    limits.sort_by(|a, b| a.name.cmp(&b.name));
+    Ok(limits)
+}
+
+/// The fresh reports of all replicas, added up, busiest first.
+pub async fn busiest(redis: &Redis, namespace: &Name) -> Result<Vec<Busy>> {
+    let mut reports: Vec<Report> = redis.json_values(&reports_key(namespace)).await?;
+    reports.retain(|report| now().saturating_sub(report.at) < REPORT_LIFE);
+    let mut merged: BTreeMap<_, Busy> = BTreeMap::new();
+    for busy in reports.into_iter().flat_map(|report| report.busiest) {
+        let add = |sum: &mut Busy| {
+            sum.requests_per_second += busy.requests_per_second;
+            sum.refused_per_second += busy.refused_per_second;
+            sum.remaining = sum.remaining.min(busy.remaining);
+        };
+        let key = (busy.limit.clone(), describe(&busy.subject));
+        merged.entry(key).and_modify(add).or_insert(busy);
+    }
+    let mut busiest: Vec<Busy> = merged.into_values().collect();
+    busiest.sort_by(|a, b| b.requests_per_second.total_cmp(&a.requests_per_second));
+    Ok(busiest)
+}

@@ -1,0 +1,138 @@
+-- Decides a batch of requests on Redis's clock. Each request is charged to all of its limits, or
+-- to none. `Counter` in weir-core is the twin of this arithmetic.
+--
+-- KEYS[1]   the hash of overrides: counter key -> OVERRIDE
+-- KEYS[2..] the counters, each once
+-- ARGV[1]   the charges, request after request, each a CHARGE
+-- ARGV[2]   optional: the time in microseconds, in place of Redis's clock
+--
+-- Returns a VERDICT for each charge, joined. A wait of -1 means never.
+--
+-- A counter is 'c' and a CELL, or 'w' and one STAMP for each token taken, oldest first.
+-- Numbers are packed as doubles, because Lua prints only 14 of their digits.
+local CHARGE = '>I4BBBdddd' -- key's place, is last, is enforced, is cell, size, step, unit, cost
+local OVERRIDE = '>Bdddd' -- is cell, size, step, unit, when it expires
+local VERDICT = '>ddddd' -- wait, remaining, reset, size, span
+local CELL = '>ddd' -- at, debt, unit
+local STAMP = '>d'
+
+local pack, read = struct.pack, struct.unpack
+local ceil, max, min = math.ceil, math.max, math.min
+
+local now = tonumber(ARGV[2])
+if not now then
+  local time = redis.call('TIME')
+  now = time[1] * 1000000 + time[2]
+end
+
+local function stamp(log, index)
+  return (read(STAMP, log, index * 8 - 6))
+end
+
+-- Each kind turns a stored value into its state at `now`, and answers the same three questions.
+-- What was used under other terms stays used.
+local cell, window = {}, {}
+
+function cell.load(stored, size, step, unit)
+  if not stored then return 0, now end
+  local at, debt, old_unit
+  if stored:byte() == 99 then
+    at, debt, old_unit = read(CELL, stored, 2)
+    if old_unit ~= unit then debt = ceil(debt / old_unit * unit) end
+  else
+    local count = (#stored - 1) / 8
+    at, debt = stamp(stored, count), count * unit
+  end
+  return max(0, min(debt, size * unit) - max(0, now - at) * step), max(at, now)
+end
+
+function cell.wait(debt, room, step, unit)
+  return ceil(max(0, debt - room * unit) / step)
+end
+
+function cell.take(debt, at, cost, unit)
+  debt = debt + cost * unit
+  return debt, 'c' .. pack(CELL, at, debt, unit)
+end
+
+function cell.usage(debt, size, step, unit)
+  return ceil(debt / unit), ceil(debt / step), ceil(size * unit / step)
+end
+
+function window.load(stored, size, _, period)
+  if not stored then return 'w', now end
+  if stored:byte() == 99 then
+    local at, debt, unit = read(CELL, stored, 2)
+    stored = 'w' .. pack(STAMP, at):rep(min(ceil(debt / unit), size))
+  end
+  local count = (#stored - 1) / 8
+  local live, beyond = 1, count + 1
+  while live < beyond do
+    local middle = (live + beyond - (live + beyond) % 2) / 2
+    if stamp(stored, middle) + period <= now then live = middle + 1 else beyond = middle end
+  end
+  if live > count then return 'w', now end
+  -- The log stays sorted even if the clock steps back.
+  local at = max(now, stamp(stored, count))
+  return live == 1 and stored or 'w' .. stored:sub(live * 8 - 6), at
+end
+
+function window.wait(log, room, _, period)
+  local in_the_way = (#log - 1) / 8 - room
+  return in_the_way > 0 and stamp(log, in_the_way) + period - now or 0
+end
+
+function window.take(log, at, cost)
+  log = log .. pack(STAMP, at):rep(cost)
+  return log, log
+end
+
+function window.usage(log, _, _, period)
+  local count = (#log - 1) / 8
+  return count, count > 0 and stamp(log, count) + period - now or 0, period
+end
+
+local values = {}
+for first = 2, #KEYS, 1000 do
+  local found = redis.call('MGET', unpack(KEYS, first, min(first + 999, #KEYS)))
+  for i = 1, #found do values[first + i - 1] = found[i] end
+end
+local has_overrides = redis.call('EXISTS', KEYS[1]) == 1
+
+local charges, offset = ARGV[1], 1
+local verdicts, resets = {}, {}
+local request, count, admitted = {}, 0, true
+while offset <= #charges do
+  local place, last, enforced, is_cell, size, step, unit, cost
+  place, last, enforced, is_cell, size, step, unit, cost, offset = read(CHARGE, charges, offset)
+
+  local override = has_overrides and redis.call('HGET', KEYS[1], KEYS[place])
+  if override and select(5, read(OVERRIDE, override)) > now then
+    is_cell, size, step, unit = read(OVERRIDE, override)
+  end
+
+  local kind = is_cell == 1 and cell or window
+  local state, at = kind.load(values[place], size, step, unit)
+  local wait = cost > size and -1 or kind.wait(state, size - cost, step, unit)
+  if wait ~= 0 and enforced == 1 then admitted = false end
+  count = count + 1
+  request[count] = { place, kind, state, at, wait, size, step, unit, cost }
+
+  if last == 1 then
+    for i = 1, count do
+      place, kind, state, at, wait, size, step, unit, cost = unpack(request[i])
+      local takes = admitted and wait == 0 and cost > 0
+      if takes then state, values[place] = kind.take(state, at, cost, unit) end
+      local used, reset, span = kind.usage(state, size, step, unit)
+      if takes then resets[place] = reset end
+      verdicts[#verdicts + 1] = pack(VERDICT, wait, max(0, size - used), reset, size, span)
+    end
+    count, admitted = 0, true
+  end
+end
+
+for place, reset in pairs(resets) do
+  -- The spare second covers the gap between this clock and the one that expires keys.
+  redis.call('SET', KEYS[place], values[place], 'PX', string.format('%d', reset / 1000 + 1000))
+end
+return table.concat(verdicts)

@@ -1,0 +1,151 @@
+//! Lets an operator inspect, override and reset one counter.
+
+use std::{collections::BTreeMap, time::Duration};
+
+use serde::{Deserialize, Serialize};
+use weir_core::{
+    Micros,
+    limits::{Charge, Quota, Verdict, counter_key, shard_of},
+};
+
+use super::{Busy, KnownLimit, activity, script};
+use crate::{
+    Error, Name, Redis, Result,
+    stores::{
+        now,
+        redis::{script, to_json},
+    },
+};
+
+script!(OVERRIDE, "override.lua");
+
+pub struct Operator {
+    redis: Redis,
+    namespace: Name,
+}
+
+/// One limit's counter for one device, product or tenant.
+pub struct Counter {
+    charge: Charge,
+    subject: BTreeMap<String, String>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Override {
+    pub limit: String,
+    pub subject: BTreeMap<String, String>,
+    pub quota: Quota,
+    pub expires: Micros,
+    key: String,
+}
+
+impl Counter {
+    /// The quota in the filter JSON.
+    pub fn configured(&self) -> Quota {
+        self.charge.quota
+    }
+}
+
+impl Operator {
+    pub fn new(redis: Redis, namespace: Name) -> Self {
+        Self { redis, namespace }
+    }
+
+    /// Rules live in the filter JSON, so these are the ones that traffic has shown.
+    pub async fn limits(&self) -> Result<Vec<KnownLimit>> {
+        activity::known_limits(&self.redis, &self.namespace).await
+    }
+
+    pub async fn busiest(&self) -> Result<Vec<Busy>> {
+        activity::busiest(&self.redis, &self.namespace).await
+    }
+
+    /// `subject` gives each `per` tag's value. JWT tags take `issuer`, or else the last one seen.
+    pub async fn counter(
+        &self,
+        limit: &str,
+        subject: BTreeMap<String, String>,
+        issuer: Option<&str>,
+    ) -> Result<Counter> {
+        let known = self.limits().await?.into_iter().find(|known| known.name == limit);
+        let known = known.ok_or_else(|| {
+            Error::invalid(format!("no request has been charged to a limit named {limit:?} lately"))
+        })?;
+        let by_address = subject.contains_key("address") || known.per.contains_key("address");
+        if !by_address && !subject.keys().eq(known.per.keys()) {
+            let wanted: Vec<_> = known.per.keys().map(|tag| format!("{tag}=VALUE")).collect();
+            let wanted = if wanted.is_empty() { "no tags".to_owned() } else { wanted.join(" ") };
+            return Err(Error::invalid(format!("expected {wanted} for the limit {limit:?}")));
+        }
+        let identities = subject.iter().map(|(tag, value)| {
+            let seen = known.per.get(tag).and_then(Option::as_deref);
+            let issuer = seen.map(|seen| issuer.unwrap_or(seen)).unwrap_or_default();
+            (tag.as_str(), [issuer.as_bytes(), value.as_bytes()])
+        });
+        let shard = identities.clone().find(|(tag, _)| known.shard_by.as_deref() == Some(tag));
+        let charge = Charge {
+            key: counter_key(limit, identities).short(),
+            shard: shard.map(|(tag, identity)| (tag.to_owned(), shard_of(identity))),
+            limit: known.name.clone(),
+            quota: known.quota,
+            cost: 0,
+            enforced: true,
+            subject: Vec::new(),
+            refused_locally: 0,
+        };
+        Ok(Counter { charge, subject })
+    }
+
+    /// Looks without charging.
+    pub async fn inspect(&self, counter: &Counter) -> Result<(Verdict, Option<Override>)> {
+        let peek = vec![vec![&counter.charge]];
+        let verdicts = script::charge(&self.redis, &self.namespace, peek, None).await?;
+        let verdict = verdicts.concat().pop().ok_or(Error::Redis("no verdict".to_owned()))?;
+        let key = self.key_of(counter);
+        Ok((verdict, self.overrides().await?.into_iter().find(|found| found.key == key)))
+    }
+
+    pub async fn overrides(&self) -> Result<Vec<Override>> {
+        let all: Vec<Override> = self.redis.json_values(&self.list_key()).await?;
+        let (mut live, expired): (Vec<_>, Vec<_>) =
+            all.into_iter().partition(|o| o.expires > now());
+        for gone in expired {
+            self.redis.run::<()>(redis::cmd("HDEL").arg(self.list_key()).arg(gone.key)).await?;
+        }
+        live.sort_by_key(|found| found.expires);
+        Ok(live)
+    }
+
+    /// What the counter has used stays used.
+    pub async fn set(&self, counter: &Counter, quota: Quota, life: Duration) -> Result<()> {
+        let (key, life) = (self.key_of(counter), life.as_micros() as Micros);
+        let mut packed = Vec::new();
+        script::pack_quota(&quota, &mut packed);
+        self.redis.eval::<()>(&OVERRIDE, &[self.hash_of(counter)], (&key, packed, life)).await?;
+
+        let (limit, subject) = (counter.charge.limit.clone(), counter.subject.clone());
+        let listed = Override { limit, subject, quota, expires: now() + life, key };
+        let list = self.list_key();
+        self.redis.run(redis::cmd("HSET").arg(list).arg(&listed.key).arg(to_json(&listed))).await
+    }
+
+    /// Removes the counter's override and gives it its whole quota back.
+    pub async fn reset(&self, counter: &Counter) -> Result<()> {
+        let key = self.key_of(counter);
+        self.redis.run_all::<()>(redis::pipe().hdel(self.hash_of(counter), &key).del(&key)).await?;
+        self.redis.run(redis::cmd("HDEL").arg(self.list_key()).arg(key)).await
+    }
+
+    fn key_of(&self, counter: &Counter) -> String {
+        script::counter_key(&self.namespace, &counter.charge)
+    }
+
+    fn hash_of(&self, counter: &Counter) -> String {
+        script::overrides_key(&self.redis, &self.namespace, script::shard(&counter.charge))
+    }
+
+    /// Overrides lie with their shards, so they are also listed in one place, readably.
+    fn list_key(&self) -> String {
+        format!("weir:{{{}}}:override-list", self.namespace)
+    }
+}

@@ -1,0 +1,17 @@
+-- Sets one counter's override, and clears those that have expired.
+--
+-- KEYS[1]  the hash of overrides that charge.lua reads
+-- ARGV[1]  the counter's key
+-- ARGV[2]  the packed quota
+-- ARGV[3]  how long the override lasts, in microseconds
+local time = redis.call('TIME')
+local now = time[1] * 1000000 + time[2]
+redis.call('HSET', KEYS[1], ARGV[1], ARGV[2] .. struct.pack('>d', now + ARGV[3]))
+
+local all, latest = redis.call('HGETALL', KEYS[1]), now
+for i = 1, #all, 2 do
+  local expires = struct.unpack('>d', all[i + 1]:sub(-8))
+  if expires <= now then redis.call('HDEL', KEYS[1], all[i]) end
+  latest = math.max(latest, expires)
+end
+redis.call('PEXPIRE', KEYS[1], math.ceil((latest - now) / 1000))

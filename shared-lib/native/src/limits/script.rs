@@ -1,0 +1,82 @@
+//! Speaks to `charge.lua`: names its keys, packs its arguments and unpacks its verdicts.
+
+use std::collections::HashMap;
+
+use base64::{Engine, prelude::BASE64_URL_SAFE_NO_PAD};
+use weir_core::{
+    Micros,
+    limits::{Algorithm, Charge, Quota, Verdict, Wait},
+};
+
+use crate::{Name, Redis, Result, stores::redis::script};
+
+script!(CHARGE, "charge.lua");
+
+pub fn shard(charge: &Charge) -> Option<u8> {
+    charge.shard.as_ref().map(|(_, shard)| *shard)
+}
+
+/// The braces put a namespace's keys, or one shard's, in one Cluster slot.
+fn prefix(namespace: &Name, shard: Option<u8>) -> String {
+    match shard {
+        None => format!("weir:{{{namespace}}}:"),
+        Some(shard) => format!("weir:{{{namespace}.{shard}}}:"),
+    }
+}
+
+pub fn counter_key(namespace: &Name, charge: &Charge) -> String {
+    let mut key = prefix(namespace, shard(charge));
+    BASE64_URL_SAFE_NO_PAD.encode_string(charge.key, &mut key);
+    key
+}
+
+/// Outside a Cluster one script call serves every shard, so they share their overrides.
+pub fn overrides_key(redis: &Redis, namespace: &Name, shard: Option<u8>) -> String {
+    prefix(namespace, shard.filter(|_| redis.is_cluster())) + "overrides"
+}
+
+pub fn pack_quota(quota: &Quota, packed: &mut Vec<u8>) {
+    let terms = quota.terms();
+    packed.push((terms.algorithm == Algorithm::Cell).into());
+    for number in [terms.size, terms.step, terms.unit] {
+        packed.extend((number as f64).to_be_bytes());
+    }
+}
+
+/// Decides requests whose charges all share one slot.
+pub async fn charge(
+    redis: &Redis,
+    namespace: &Name,
+    requests: Vec<Vec<&Charge>>,
+    at: Option<Micros>,
+) -> Result<Vec<Vec<Verdict>>> {
+    let slot = requests.iter().flatten().next().and_then(|charge| shard(charge));
+    let mut keys = vec![overrides_key(redis, namespace, slot)];
+    let mut places = HashMap::with_capacity(requests.len());
+    let mut packed = Vec::with_capacity(requests.len() * 64);
+    for request in &requests {
+        for (index, charge) in request.iter().enumerate() {
+            let place = places.entry(charge.key).or_insert_with(|| {
+                keys.push(counter_key(namespace, charge));
+                keys.len() as u32
+            });
+            packed.extend(place.to_be_bytes());
+            packed.extend([u8::from(index + 1 == request.len()), charge.enforced.into()]);
+            pack_quota(&charge.quota, &mut packed);
+            packed.extend(f64::from(charge.cost).to_be_bytes());
+        }
+    }
+    let reply: Vec<u8> = redis.eval(&CHARGE, &keys, (packed, at)).await?;
+
+    let numbers: Vec<f64> = reply.as_chunks().0.iter().map(|&n| f64::from_be_bytes(n)).collect();
+    let mut verdicts = numbers.as_chunks().0.iter().map(|&[wait, remaining, reset, size, span]| {
+        let wait = match wait {
+            0.0 => Wait::None,
+            ..0.0 => Wait::Forever,
+            wait => Wait::For(wait as Micros),
+        };
+        let (reset, span) = (reset as Micros, span as Micros);
+        Verdict { wait, remaining: remaining as u32, reset, size: size as u32, span }
+    });
+    Ok(requests.iter().map(|request| verdicts.by_ref().take(request.len()).collect()).collect())
+}

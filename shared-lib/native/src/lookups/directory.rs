@@ -1,0 +1,92 @@
+//! Keeps one follower running for each bloom that the sources define.
+
+use std::{
+    collections::HashMap,
+    sync::{Arc, PoisonError, RwLock},
+    time::Duration,
+};
+
+use tokio::sync::mpsc;
+
+use super::{
+    Definition, Keeper,
+    cache::Collection,
+    follower::{Follower, Job, Pacer},
+    invalidator::Invalidator,
+    source::not_attached,
+};
+use crate::{Background, Name, Postgres, Redis, Result};
+
+const LOOK_EVERY: Duration = Duration::from_millis(500);
+
+pub struct Followed {
+    pub definition: Definition,
+    pub jobs: mpsc::Sender<Job>,
+    pub invalidator: Arc<Invalidator>,
+    _tasks: [Background; 3],
+}
+
+/// Each source's blooms, by the source's place in the list.
+type Blooms = HashMap<usize, Vec<Arc<Followed>>>;
+
+#[derive(Clone)]
+pub struct Directory {
+    redis: Redis,
+    feed_retention: Duration,
+    pacer: Pacer,
+    blooms: Arc<RwLock<Blooms>>,
+}
+
+impl Directory {
+    pub fn new(redis: Redis, feed_retention: Duration) -> Self {
+        Self { redis, feed_retention, pacer: Pacer::default(), blooms: Arc::default() }
+    }
+
+    pub fn watch(&self, place: usize, source: Postgres) -> Background {
+        let directory = self.clone();
+        Background::every(LOOK_EVERY, "list a source's blooms", move || {
+            let (directory, source) = (directory.clone(), source.clone());
+            async move { Definition::all(&source).await.map(|found| directory.update(place, found)) }
+        })
+    }
+
+    /// The error says why there is no one bloom of this name.
+    pub fn find(&self, namespace: &Name, name: &str) -> Result<Arc<Followed>, String> {
+        let blooms = self.blooms.read().unwrap_or_else(PoisonError::into_inner);
+        let mut named = blooms.values().flatten().filter(|followed| {
+            followed.definition.namespace == *namespace && *followed.definition.name == *name
+        });
+        match (named.next(), named.next()) {
+            (Some(only), None) => Ok(only.clone()),
+            (Some(_), Some(_)) => Err(format!("the bloom `{name}` is attached in two sources")),
+            (None, _) => Err(not_attached(namespace, name)),
+        }
+    }
+
+    fn update(&self, place: usize, found: Vec<Definition>) {
+        let mut blooms = self.blooms.write().unwrap_or_else(PoisonError::into_inner);
+        let before = blooms.remove(&place).unwrap_or_default();
+        let followed = |definition: Definition| {
+            let same = |old: &&Arc<Followed>| old.definition.is_same_as(&definition);
+            before.iter().find(same).cloned().unwrap_or_else(|| Arc::new(self.follow(definition)))
+        };
+        blooms.insert(place, found.into_iter().map(followed).collect());
+    }
+
+    fn follow(&self, definition: Definition) -> Followed {
+        let (redis, retention) = (&self.redis, self.feed_retention);
+        let collection = Collection::new(redis.clone(), &definition.namespace, &definition.name);
+        let (invalidator, invalidating) = Invalidator::start(collection);
+        let keeper = Keeper::new(redis.separate(), definition.clone());
+        // A saved copy is of use only while the feed reaches back to it.
+        let save_every = retention / 3;
+        let (jobs, following) =
+            Follower::start(keeper, invalidator.clone(), self.pacer.clone(), save_every);
+        let pruned = definition.clone();
+        let pruning = Background::every(retention / 10, "prune a feed", move || {
+            let definition = pruned.clone();
+            async move { definition.prune_feed(retention).await }
+        });
+        Followed { definition, jobs, invalidator, _tasks: [invalidating, following, pruning] }
+    }
+}

@@ -1,0 +1,94 @@
+//! Builds a bloom from its table, while the table is being written.
+//!
+//! The ids and the cursor come from one snapshot, so the feed takes over with no gap.
+
+use std::pin::pin;
+
+use futures_util::TryStreamExt;
+use tokio_postgres::Client;
+use weir_core::lookups::bloom::{Bloom, Layout, Loader};
+
+use super::{
+    Definition,
+    copy::{Copy, CopyState, trusted_signature},
+};
+use crate::{Error, Result, stores::postgres::typed};
+
+/// Told how many ids have been read, and about how many there are.
+pub type Progress<'a> = &'a (dyn Fn(u64, u64) + Sync);
+
+const BINARY_COPY_HEADER_BYTES: usize = 19;
+/// A count of fields, and the one field's length.
+const BINARY_COPY_ROW_PREFIX_BYTES: usize = 6;
+
+pub async fn preload(definition: &Definition, progress: Progress<'_>) -> Result<Copy> {
+    let table = definition.ids.table.as_str();
+    let session = definition.source.session().await?;
+    // The lock comes before the snapshot, because a table that is rewritten in between would look
+    // empty. Row security would hide rows too, so it is made an error.
+    let begin = format!(
+        "begin isolation level repeatable read read only; set local row_security = off; \
+         set local statement_timeout = 0; set local lock_timeout = '5s'; \
+         lock table {table} in access share mode"
+    );
+    session.batch_execute(&begin).await?;
+    let column = definition.ids.column.as_str();
+    let facts = typed(&[&definition.id, &table, &column]);
+    let facts = session.query_typed_one(include_str!("preload.sql"), &facts).await?;
+    let signature = trusted_signature(&facts)?;
+    if !definition.is_set && facts.get::<_, Option<&str>>("kind") != Some(definition.kind.name()) {
+        let kind = definition.kind;
+        return Err(Error::invalid(format!("{table}.{column} is no longer of type {kind}")));
+    }
+
+    let quoted: &str = facts.get("quoted");
+    let copy = format!(
+        "copy (select {quoted}::text from {table} where {quoted} is not null) to stdout (format binary)"
+    );
+    let mut expected = match facts.get::<_, Option<i64>>("estimate") {
+        Some(estimate) => estimate,
+        None => {
+            session.query_typed_one(&format!("select count(*) from {table}"), &[]).await?.get(0)
+        }
+    } as u64;
+    let rate = definition.false_positive_rate;
+    let (bloom, ids) = loop {
+        let layout = Layout::sized_for(expected, rate, rand::random())
+            .ok_or_else(|| Error::invalid(format!("{expected} ids are too many for one bloom")))?;
+        let (bloom, ids) = load(&session, &copy, layout, &|read| progress(read, expected)).await?;
+        // The planner's estimate can be far off. If so, the count is now known.
+        if ids.abs_diff(expected) <= expected / 8 + 1000 && ids <= layout.capacity(rate) {
+            break (bloom, ids);
+        }
+        expected = ids;
+    };
+    session.batch_execute("commit").await?;
+    session.finish();
+    let state = CopyState { layout: bloom.layout(), ids, cursor: facts.get("cursor"), signature };
+    Ok(Copy { bloom, state })
+}
+
+async fn load(
+    client: &Client,
+    copy: &str,
+    layout: Layout,
+    progress: &(dyn Fn(u64) + Sync),
+) -> Result<(Bloom, u64)> {
+    let (mut loader, mut ids) = (Loader::new(layout), 0_u64);
+    let mut rows = pin!(client.copy_out(copy).await?);
+    let mut prefix = BINARY_COPY_HEADER_BYTES + BINARY_COPY_ROW_PREFIX_BYTES;
+    // Postgres sends each row as one message. The last message is a trailer, shorter than a row.
+    while let Some(row) = rows.try_next().await? {
+        if let Some(id) = row.get(prefix..) {
+            loader.add(id);
+            ids += 1;
+        }
+        prefix = BINARY_COPY_ROW_PREFIX_BYTES;
+        if ids % 4096 == 0 {
+            progress(ids);
+            tokio::task::yield_now().await;
+        }
+    }
+    progress(ids);
+    Ok((loader.finish(), ids))
+}

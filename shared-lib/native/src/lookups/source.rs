@@ -1,0 +1,190 @@
+//! The blooms that a database defines: attaching, listing and detaching them.
+//!
+//! Definitions live beside the guarded table, so they outlast Redis.
+
+use std::time::Duration;
+
+use serde::Serialize;
+use weir_core::lookups::IdKind;
+
+use crate::{
+    Error, Name, Postgres, Result,
+    stores::{migrate, postgres::literal},
+};
+
+const PRUNED_AT_ONCE: i32 = 5000;
+const ADDED_AT_ONCE: usize = 20_000;
+
+/// A table and one of its columns. The table is written as in SQL; the column is its exact name.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+pub struct Column {
+    pub table: String,
+    pub column: String,
+}
+
+#[derive(Clone, Debug)]
+pub enum Ids {
+    /// The ids are the values of this column.
+    Table(Column),
+    /// The ids are given by [`Definition::add`], and kept in a table of Weir's own.
+    Set(IdKind),
+}
+
+#[derive(Clone, Debug)]
+pub struct Attach {
+    pub namespace: Name,
+    pub name: Name,
+    pub ids: Ids,
+    /// Further columns of ids, whose rows are part of the cached documents.
+    pub watch: Vec<Column>,
+    pub false_positive_rate: f64,
+}
+
+/// A bloom that is attached.
+#[derive(Clone)]
+pub struct Definition {
+    pub namespace: Name,
+    pub name: Name,
+    pub kind: IdKind,
+    pub false_positive_rate: f64,
+    pub ids: Column,
+    pub is_set: bool,
+    pub(super) id: i32,
+    pub(super) source: Postgres,
+}
+
+impl Attach {
+    /// Everything that [`Self::run`] does, for a DBA to read and run.
+    pub fn sql(&self) -> Result<String> {
+        Ok(migrate::in_transaction(&(migrate::script(migrate::FEED) + &self.call()?)))
+    }
+
+    /// Installs the triggers, replacing any bloom of this name. A set is incomplete until `ids` are
+    /// in it, so they are added in the same transaction.
+    pub async fn run(&self, source: &Postgres, ids: &[String]) -> Result<Definition> {
+        migrate::apply(source, migrate::FEED).await?;
+        let session = source.session().await?;
+        session.batch_execute("begin").await?;
+        let id: i32 = session.query_typed_one(&self.call()?, &[]).await?.get(0);
+        if !ids.is_empty() {
+            let table = format!("weir.ids_{id}");
+            // Nobody follows this feed yet, so the first ids need not pass through it.
+            session.batch_execute(&format!("alter table {table} disable trigger user")).await?;
+            insert(&session, &table, ids).await?;
+            session
+                .batch_execute(&format!("alter table {table} enable always trigger weir_{id}_1"))
+                .await?;
+        }
+        session.batch_execute("commit").await?;
+        session.finish();
+        Definition::find(source, &self.namespace, &self.name).await
+    }
+
+    fn call(&self) -> Result<String> {
+        if !(1e-12..=0.1).contains(&self.false_positive_rate) {
+            return Err(Error::invalid("expected a false-positive rate from 1e-12 to 0.1"));
+        }
+        let (own, kind) = match &self.ids {
+            Ids::Table(column) => (Some(column), "null".to_owned()),
+            Ids::Set(kind) => (None, literal(kind.name())),
+        };
+        let list = |part: fn(&Column) -> &str| {
+            let all: Vec<_> =
+                own.into_iter().chain(&self.watch).map(|c| literal(part(c))).collect();
+            format!("array[{}]::text[]", all.join(", "))
+        };
+        Ok(format!(
+            "select weir.attach({}, {}, {}, {}, {:e}, {kind});\n",
+            literal(&self.namespace),
+            literal(&self.name),
+            list(|column| &column.table),
+            list(|column| &column.column),
+            self.false_positive_rate,
+        ))
+    }
+}
+
+impl Definition {
+    pub async fn all(source: &Postgres) -> Result<Vec<Self>> {
+        if migrate::applied(source, migrate::FEED).await? == 0 {
+            return Ok(Vec::new());
+        }
+        migrate::apply(source, migrate::FEED).await?;
+        let sql = "select id, namespace, name, kind, false_positive_rate, owns_table, table_name, \
+            column_name from weir.blooms join weir.bloom_tables on bloom = id and place = 1 order by 2, 3";
+        let definition = |row: &tokio_postgres::Row| {
+            Some(Self {
+                id: row.get(0),
+                namespace: row.get::<_, &str>(1).parse().ok()?,
+                name: row.get::<_, &str>(2).parse().ok()?,
+                kind: row.get::<_, &str>(3).parse().ok()?,
+                false_positive_rate: row.get(4),
+                is_set: row.get(5),
+                ids: Column { table: row.get(6), column: row.get(7) },
+                source: source.clone(),
+            })
+        };
+        Ok(source.query(sql, &[]).await?.iter().filter_map(definition).collect())
+    }
+
+    pub async fn find(source: &Postgres, namespace: &Name, name: &Name) -> Result<Self> {
+        let mut all = Self::all(source).await?.into_iter();
+        all.find(|bloom| bloom.namespace == *namespace && bloom.name == *name)
+            .ok_or_else(|| Error::invalid(not_attached(namespace, name)))
+    }
+
+    /// Once this returns, none of these ids is refused.
+    pub async fn add(&self, ids: &[impl AsRef<str>]) -> Result<()> {
+        if !self.is_set {
+            let Self { name, ids: Column { table, .. }, .. } = self;
+            return Err(Error::invalid(format!("`{name}` follows {table}; insert the rows there")));
+        }
+        let parse = |id: &str| {
+            let wrong =
+                || Error::invalid(format!("expected an id of type {}, found {id:?}", self.kind));
+            self.kind.parse(id.as_bytes()).ok_or_else(wrong)
+        };
+        let ids: Vec<String> = ids.iter().map(|id| parse(id.as_ref())).collect::<Result<_>>()?;
+        let session = self.source.session().await?;
+        insert(&session, &self.ids.table, &ids).await?;
+        session.finish();
+        Ok(())
+    }
+
+    /// Removes the triggers, the feed, and a set's ids.
+    pub(super) async fn drop_from_source(&self) -> Result<()> {
+        let (namespace, name) = (literal(&self.namespace), literal(&self.name));
+        let script =
+            format!("set local lock_timeout = '3s'; select weir.detach({namespace}, {name});");
+        migrate::run_script(&self.source, &script).await
+    }
+
+    pub(super) async fn prune_feed(&self, retention: Duration) -> Result<()> {
+        let sql = "select where weir.prune_feed($1, $2 * interval '1 microsecond', $3) = $3";
+        let retention = retention.as_micros() as i64;
+        while !self.source.query(sql, &[&self.id, &retention, &PRUNED_AT_ONCE]).await?.is_empty() {}
+        Ok(())
+    }
+
+    /// The number alone would not do: a database that is restored gives it out again.
+    pub(super) fn is_same_as(&self, other: &Self) -> bool {
+        (self.id, &self.namespace, &self.name, self.kind, &self.ids)
+            == (other.id, &other.namespace, &other.name, other.kind, &other.ids)
+    }
+
+    pub(super) fn labels(&self) -> [(&'static str, String); 2] {
+        [("namespace", self.namespace.to_string()), ("bloom", self.name.to_string())]
+    }
+}
+
+pub(super) fn not_attached(namespace: &str, name: &str) -> String {
+    format!("no bloom `{name}` is attached in the namespace `{namespace}`")
+}
+
+async fn insert(client: &tokio_postgres::Client, table: &str, ids: &[String]) -> Result<()> {
+    let sql = format!("insert into {table} select unnest($1) order by 1 on conflict do nothing");
+    for chunk in ids.chunks(ADDED_AT_ONCE) {
+        client.query_typed(&sql, &[(&chunk, tokio_postgres::types::Type::TEXT_ARRAY)]).await?;
+    }
+    Ok(())
+}

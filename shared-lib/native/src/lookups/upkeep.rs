@@ -1,0 +1,153 @@
+//! Gets a replica a good copy of a bloom, and keeps the saved one fresh.
+
+use std::time::Duration;
+
+use serde::Serialize;
+use weir_core::lookups::{
+    IdKind,
+    bloom::{self, Bloom, PAGE_BYTES},
+};
+
+use super::{
+    Column, Definition,
+    copy::{self, Copy, Read},
+    preload::{Progress, preload},
+    saved::{Manifest, Saved},
+};
+use crate::{Redis, Result, stores::now};
+
+/// A bloom as its operator sees it.
+#[derive(Debug, Serialize)]
+pub struct Status {
+    pub name: String,
+    pub kind: IdKind,
+    #[serde(flatten)]
+    pub column: Column,
+    /// Why the bloom refuses nothing now, if that is so.
+    pub not_ready: Option<String>,
+    pub ids: u64,
+    pub capacity: u64,
+    pub bytes: usize,
+    pub fill: f64,
+    /// As the fill implies.
+    pub false_positive_rate: f64,
+}
+
+/// What a replica holds now.
+#[derive(Clone, Copy)]
+pub(super) struct Held {
+    pub seed: u64,
+    pub outgrown: bool,
+}
+
+pub(super) enum Upkeep {
+    Nothing,
+    Adopt(Copy),
+    /// The saved copy is lost or old, and the one that the replica holds should take its place.
+    Save,
+}
+
+/// The jobs that keep one bloom.
+#[derive(Clone)]
+pub struct Keeper {
+    pub(super) definition: Definition,
+    saved: Saved,
+}
+
+impl Keeper {
+    pub fn new(redis: Redis, definition: Definition) -> Self {
+        Self { saved: Saved::new(redis, &definition), definition }
+    }
+
+    /// Builds the bloom afresh and saves it. Replicas swap it in within seconds.
+    pub async fn rebuild(&self, progress: Progress<'_>) -> Result<Status> {
+        loop {
+            if let Some(copy) = self.saved.alone(self.build(progress)).await? {
+                return Ok(self.describe(Some(&copy), None));
+            }
+            tokio::time::sleep(Duration::from_millis(200)).await;
+        }
+    }
+
+    pub async fn status(&self) -> Result<Status> {
+        let signature = match copy::signature(&self.definition).await {
+            Err(problem) if !problem.is_transient() => {
+                return Ok(self.describe(None, Some(problem.to_string())));
+            }
+            signature => signature?,
+        };
+        let copy = self.load(self.saved.manifest().await?, &signature).await?;
+        let waiting = "it is not built yet, or the table has changed; `weir serve` builds it";
+        Ok(self.describe(copy.as_ref(), copy.is_none().then(|| waiting.to_owned())))
+    }
+
+    pub async fn detach(&self) -> Result<()> {
+        self.definition.drop_from_source().await?;
+        self.saved.delete().await
+    }
+
+    pub(super) async fn upkeep(&self, held: Option<Held>, save_every: Duration) -> Result<Upkeep> {
+        let signature = copy::signature(&self.definition).await?;
+        let manifest = self.saved.manifest().await?;
+        let own = manifest.as_ref().filter(|m| held.is_some_and(|h| h.seed == m.state.layout.seed));
+        let fresh = own.is_some_and(|m| now().abs_diff(m.saved) < save_every.as_micros() as u64);
+        let seen = manifest.as_ref().map(|manifest| manifest.saved);
+        if own.is_none()
+            && let Some(copy) = self.load(manifest, &signature).await?
+        {
+            return Ok(Upkeep::Adopt(copy));
+        }
+        if held.is_some_and(|held| !held.outgrown) {
+            return Ok(if fresh { Upkeep::Nothing } else { Upkeep::Save });
+        }
+        let built = self.saved.alone(async {
+            // Another replica may have finished a build since the manifest was read.
+            let unchanged = self.saved.manifest().await?.map(|manifest| manifest.saved) == seen;
+            if unchanged { self.build(&|_, _| {}).await.map(Some) } else { Ok(None) }
+        });
+        Ok(built.await?.flatten().map_or(Upkeep::Nothing, Upkeep::Adopt))
+    }
+
+    pub(super) async fn save(&self, copy: Copy) -> Result<Upkeep> {
+        self.saved.alone(self.saved.save(&copy)).await.map(|_| Upkeep::Nothing)
+    }
+
+    async fn build(&self, progress: Progress<'_>) -> Result<Copy> {
+        let copy = preload(&self.definition, progress).await?;
+        self.saved.save(&copy).await?;
+        metrics::counter!("weir_bloom_builds_total", &self.definition.labels()).increment(1);
+        Ok(copy)
+    }
+
+    /// The saved copy, if it is whole and the feed can bring it up to date.
+    async fn load(&self, manifest: Option<Manifest>, signature: &str) -> Result<Option<Copy>> {
+        let Some(manifest) = manifest.filter(|found| found.state.signature == signature) else {
+            return Ok(None);
+        };
+        let Some(mut copy) = self.saved.load(manifest).await? else { return Ok(None) };
+        Ok((copy.catch_up(&self.definition, |_| {}).await? == Read::CaughtUp).then_some(copy))
+    }
+
+    fn describe(&self, copy: Option<&Copy>, not_ready: Option<String>) -> Status {
+        let Definition { name, kind, ids, false_positive_rate: rate, .. } = &self.definition;
+        let fill = copy.map_or(0.0, |copy| fill(&copy.bloom, usize::MAX));
+        Status {
+            name: name.to_string(),
+            kind: *kind,
+            column: ids.clone(),
+            not_ready,
+            ids: copy.map_or(0, |copy| copy.state.ids),
+            capacity: copy.map_or(0, |copy| copy.state.layout.capacity(*rate)),
+            bytes: copy.map_or(0, |copy| copy.bloom.pages().len() * PAGE_BYTES),
+            fill,
+            false_positive_rate: bloom::false_positive_rate(fill),
+        }
+    }
+}
+
+/// The share of bits that are set, in up to `pages` pages. Ids spread evenly, so a few will do.
+pub(super) fn fill(bloom: &Bloom, pages: usize) -> f64 {
+    let sample = bloom.pages()[..pages.min(bloom.pages().len())].as_flattened();
+    let set: u64 = sample.iter().map(|byte| u64::from(byte.count_ones())).sum();
+    set as f64 / (sample.len() * 8).max(1) as f64
+}

@@ -1,0 +1,29 @@
+//! Connections to the two stores.
+
+pub(crate) mod migrate;
+pub(crate) mod postgres;
+pub(crate) mod redis;
+mod redis_topology;
+
+use std::{
+    sync::Arc,
+    time::{SystemTime, UNIX_EPOCH},
+};
+
+pub use postgres::Postgres;
+pub use redis::Redis;
+use rustls::crypto::{CryptoProvider, ring};
+use weir_core::Micros;
+
+/// This machine's clock. Limits and claims use their store's clock instead.
+pub(crate) fn now() -> Micros {
+    SystemTime::now().duration_since(UNIX_EPOCH).map_or(0, |since| since.as_micros() as Micros)
+}
+
+/// The program's TLS cryptography, which the Redis client also looks up.
+#[allow(deprecated, reason = "ring lacks post-quantum key exchange, but builds in seconds")]
+fn tls_provider() -> Arc<CryptoProvider> {
+    // This fails if the program has already chosen, and that choice stands.
+    let _ = ring::default_provider().install_default();
+    CryptoProvider::get_default().cloned().unwrap_or_else(|| ring::default_provider().into())
+}

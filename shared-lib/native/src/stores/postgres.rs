@@ -1,0 +1,163 @@
+//! A pool of Postgres connections that also works behind PgBouncer in transaction mode: it keeps
+//! no session state and names no statement.
+
+use std::time::Duration;
+
+use deadpool_postgres::{Manager, Object, Pool, Runtime};
+use rustls::{
+    ClientConfig, RootCertStore,
+    pki_types::{CertificateDer, pem::PemObject},
+};
+use tokio_postgres::{
+    Client, Row,
+    config::SslMode,
+    types::{ToSql, Type},
+};
+use tokio_postgres_rustls::MakeRustlsConnect;
+use url::Url;
+
+use crate::{Error, Result};
+
+const POOL_SIZE: usize = 12;
+const TIMEOUT: Duration = Duration::from_secs(5);
+
+#[derive(Clone)]
+pub struct Postgres(Pool);
+
+impl Postgres {
+    /// With `sslmode=require`, `verify-ca` or `verify-full`, the server's certificate and name are
+    /// verified, against `sslrootcert` if it is given. Other modes use no TLS.
+    pub fn new(url: &str) -> Result<Self> {
+        // The URL may hold a password, so errors do not quote it.
+        let invalid = |cause: &dyn std::fmt::Display| {
+            Error::invalid(format!("expected postgres://USER[:PASSWORD]@HOST/DATABASE: {cause}"))
+        };
+        let mut url = Url::parse(url).map_err(|error| invalid(&error))?;
+        let option =
+            |name| url.query_pairs().find(|(key, _)| key == name).map(|(_, v)| v.into_owned());
+        let (mode, roots) = (option("sslmode"), option("sslrootcert"));
+        let others = url.query().unwrap_or_default().split('&');
+        let others = others
+            .filter(|pair| !pair.starts_with("sslmode=") && !pair.starts_with("sslrootcert="));
+        let others = others.collect::<Vec<_>>().join("&");
+        url.set_query(Some(others.as_str()).filter(|query| !query.is_empty()));
+
+        let mut config: tokio_postgres::Config =
+            url.as_str().parse().map_err(|error| invalid(&Error::from(error)))?;
+        let trusted = match mode.as_deref() {
+            Some("require" | "verify-ca" | "verify-full") => Some(trusted_roots(roots)?),
+            None | Some("disable" | "allow" | "prefer") => None,
+            Some(other) => return Err(invalid(&format!("unknown sslmode {other:?}"))),
+        };
+        config.ssl_mode(if trusted.is_some() { SslMode::Require } else { SslMode::Disable });
+        if config.get_application_name().is_none() {
+            config.application_name("weir");
+        }
+        config.keepalives_idle(Duration::from_secs(30));
+
+        let tls = ClientConfig::builder_with_provider(super::tls_provider())
+            .with_safe_default_protocol_versions()
+            .map_err(Error::invalid)?
+            .with_root_certificates(trusted.unwrap_or_else(RootCertStore::empty))
+            .with_no_client_auth();
+        let pool = Pool::builder(Manager::new(config, MakeRustlsConnect::new(tls)))
+            .max_size(POOL_SIZE)
+            .runtime(Runtime::Tokio1)
+            .create_timeout(Some(TIMEOUT))
+            .wait_timeout(Some(TIMEOUT));
+        pool.build().map(Self).map_err(Error::invalid)
+    }
+
+    pub async fn ping(&self) -> Result<()> {
+        self.query("select", &[]).await.map(drop)
+    }
+
+    /// One statement in one round trip.
+    pub(crate) async fn query(&self, sql: &str, parameters: &[&dyn Parameter]) -> Result<Vec<Row>> {
+        let session = self.session().await?;
+        let rows =
+            tokio::time::timeout(TIMEOUT, session.query_typed(sql, &typed(parameters))).await;
+        let rows = rows.map_err(|_| Error::Postgres(format!("no answer within {TIMEOUT:?}")))??;
+        session.finish();
+        Ok(rows)
+    }
+
+    pub(crate) async fn session(&self) -> Result<Session> {
+        Ok(Session(Some(self.0.get().await?)))
+    }
+}
+
+fn trusted_roots(file: Option<String>) -> Result<RootCertStore> {
+    let certificates = match file.filter(|file| file != "system") {
+        Some(file) => CertificateDer::pem_file_iter(&file)
+            .and_then(Iterator::collect)
+            .map_err(|error| Error::invalid(format!("cannot read sslrootcert {file}: {error}")))?,
+        None => rustls_native_certs::load_native_certs().certs,
+    };
+    let mut roots = RootCertStore::empty();
+    roots.add_parsable_certificates(certificates);
+    Ok(roots)
+}
+
+/// A connection that goes back to the pool only through [`Session::finish`]. One that failed or
+/// was abandoned may be stuck, in a transaction, or attached to a demoted server.
+pub(crate) struct Session(Option<Object>);
+
+impl Session {
+    pub fn finish(mut self) {
+        self.0 = None;
+    }
+}
+
+impl std::ops::Deref for Session {
+    type Target = Client;
+
+    fn deref(&self) -> &Client {
+        self.0.as_ref().expect("only `finish` and `drop` take the connection")
+    }
+}
+
+impl Drop for Session {
+    fn drop(&mut self) {
+        drop(self.0.take().map(Object::take));
+    }
+}
+
+/// A value that knows its SQL type, which an unnamed statement must be told.
+pub(crate) trait Parameter: ToSql + Sync {
+    fn sql_type(&self) -> Type;
+}
+
+macro_rules! parameters {
+    ($($rust:ty => $sql:ident),* $(,)?) => {$(
+        impl Parameter for $rust {
+            fn sql_type(&self) -> Type {
+                Type::$sql
+            }
+        }
+    )*};
+}
+
+parameters! {
+    bool => BOOL,
+    i32 => INT4,
+    i64 => INT8,
+    &str => TEXT,
+    Option<&str> => TEXT,
+    &[u8] => BYTEA,
+    Vec<bool> => BOOL_ARRAY,
+    Vec<i64> => INT8_ARRAY,
+    Vec<&str> => TEXT_ARRAY,
+    Vec<&[u8]> => BYTEA_ARRAY,
+    Vec<Option<&[u8]>> => BYTEA_ARRAY,
+}
+
+pub(crate) fn typed<'p>(parameters: &[&'p dyn Parameter]) -> Vec<(&'p (dyn ToSql + Sync), Type)> {
+    parameters.iter().map(|&value| (value as &(dyn ToSql + Sync), value.sql_type())).collect()
+}
+
+/// Text as an SQL literal, whatever `standard_conforming_strings` is.
+pub(crate) fn literal(text: &str) -> String {
+    let escape = if text.contains('\\') { "E" } else { "" };
+    format!("{escape}'{}'", text.replace('\\', "\\\\").replace('\'', "''"))
+}
