@@ -1,0 +1,241 @@
+//! Runs a keyed request at most once: claims its key, and then forwards, replays or refuses.
+
+mod body;
+mod detach;
+mod forgery;
+mod replay;
+mod settle;
+
+pub use forgery::{has_forged_headers, remove_forged_headers};
+pub use replay::Replays;
+pub use settle::Settling;
+use weir_core::{
+    MILLISECOND,
+    config::{IdempotencyRule, OnUnknown},
+    digest::Hasher,
+    idempotency::{
+        Caller, Claim, Decision, Delivery, Identity, Outcome, RECOVERY_HEADER, Store, header_key,
+        trace,
+    },
+    refusal::{Reason, Refusal},
+    tags::Tags,
+};
+
+use crate::{
+    exchange::Exchange,
+    host,
+    service::{Lane, Unanswered},
+    stream::{Ending, Watch},
+};
+use body::Shape;
+
+pub struct Guard<'c> {
+    rule: &'c IdempotencyRule,
+    /// Or why the request is refused before its body is read.
+    caller: Result<Caller, Refusal>,
+    enforced: bool,
+}
+
+/// A request that has a key.
+struct Keyed {
+    identity: Identity,
+    claim: Claim,
+    shape: Shape,
+}
+
+impl<'c> Guard<'c> {
+    pub fn choose(exchange: &Exchange<'c>, tags: &Tags) -> Option<Self> {
+        let Exchange { config, request, .. } = exchange;
+        let rule = config.idempotency.iter().find(|rule| rule.matches.applies(request, tags))?;
+        let written = header_key(rule, request);
+        let keyless = written == Ok(None) && !rule.key_is_in_body();
+        if keyless && !rule.required {
+            return None;
+        }
+        let caller = Caller::of(&config.namespace, rule, request, tags, exchange);
+        let nobody = || Hasher::new("nobody").finish();
+        let enforced =
+            rule.enforce.includes(|| caller.as_ref().map_or_else(|_| nobody(), |c| c.digest));
+        let caller = match written {
+            Err(malformed) => Err(malformed),
+            // A gRPC call with no key may be a stream, which passes. Only its body will tell.
+            Ok(_) if keyless && !request.is_grpc() => {
+                caller.and(Err(Identity::missing_header(rule)))
+            }
+            Ok(_) => caller,
+        };
+        Some(Self { rule, caller, enforced })
+    }
+
+    pub fn body_needed(&self) -> Option<usize> {
+        (self.enforced && self.caller.is_ok()).then_some(self.rule.max_body.0)
+    }
+
+    pub async fn run(self, exchange: &mut Exchange<'c>) {
+        exchange.worker.metrics.add(
+            "idempotency",
+            &self.rule.name,
+            Reason::OutcomeUnknown.name(),
+            0,
+        );
+        let outcome = if self.enforced {
+            self.enforce(exchange).await.unwrap_or_else(|refusal| {
+                exchange.refuse(&refusal);
+                refusal.reason.name()
+            })
+        } else {
+            self.observe(exchange).await.unwrap_or("would_refuse")
+        };
+        exchange.worker.metrics.count("idempotency", &self.rule.name, outcome);
+    }
+
+    async fn enforce(&self, exchange: &mut Exchange<'c>) -> Result<&'static str, Refusal> {
+        let Some(keyed) = self.identify(exchange).await? else {
+            exchange.stream.copy_body(None);
+            exchange.forward();
+            return Ok("unkeyed");
+        };
+        let remembered = exchange.worker.replays.borrow_mut().find(&keyed.claim);
+        if let Some(answer) = remembered {
+            return replay::send(exchange, &keyed, &answer).await.map(|()| "replayed_locally");
+        }
+
+        let give_up = host::now() + self.rule.wait.micros();
+        let mut pause = 5 * MILLISECOND;
+        loop {
+            match claim(exchange, &keyed.claim).await? {
+                Decision::Won { recovery } => {
+                    return Ok(self.run_once(exchange, keyed, recovery).await);
+                }
+                Decision::Replay { answer, expires_in } => {
+                    exchange.worker.replays.borrow_mut().keep(&keyed.claim, &answer, expires_in);
+                    return replay::send(exchange, &keyed, &answer).await.map(|()| "replayed");
+                }
+                // Asking again keeps the service free of waiting, and one batch serves all who wait.
+                Decision::Running if host::now() < give_up && exchange.stream.is_held() => {
+                    exchange.worker.timers.sleep(pause.min(give_up - host::now())).await;
+                    pause = (pause * 2).min(80 * MILLISECOND);
+                }
+                decision => return Err(decision.refusal(keyed.claim.key)),
+            }
+        }
+    }
+
+    /// Forwards at once and untouched, and then works out what enforcing would have done.
+    async fn observe(&self, exchange: &mut Exchange<'c>) -> Result<&'static str, Refusal> {
+        exchange.stream.copy_body(Some(self.rule.max_body.0));
+        exchange.stream.watch(Watch::Answer(self.rule.max_answer.0));
+        exchange.forward();
+        let Some(keyed) = self.identify(exchange).await? else { return Ok("unkeyed") };
+        match claim(exchange, &keyed.claim).await? {
+            Decision::Won { .. } => {
+                let outcome = self.outcome(exchange, &keyed, &exchange.stream.ending().await);
+                settle::later(exchange.worker, keyed.claim, outcome);
+                Ok("would_run")
+            }
+            Decision::Replay { .. } | Decision::Running => Ok("would_replay"),
+            decision => Err(decision.refusal(keyed.claim.key)),
+        }
+    }
+
+    /// Reads the body. `None` for a request that may pass with no key.
+    async fn identify(&self, exchange: &Exchange<'c>) -> Result<Option<Keyed>, Refusal> {
+        let (rule, caller) = (self.rule, self.caller.as_ref().map_err(Clone::clone)?);
+        let shape = body::arrive(exchange, rule).await?;
+        let identity =
+            Identity::of(rule, caller, &exchange.request, shape.compared(&exchange.stream.body()));
+        let identity = match identity {
+            Err(refusal)
+                if refusal.reason == Reason::MissingKey
+                    && (!rule.required || shape == Shape::Stream) =>
+            {
+                return Ok(None);
+            }
+            identity => identity?,
+        };
+        let claim = Claim {
+            key: identity.key,
+            fingerprint: identity.fingerprint,
+            credential: identity.credential,
+            owner: exchange.worker.new_owner(),
+            store: rule.store,
+            deadline: rule.deadline.micros(),
+            ttl: rule.ttl.micros(),
+            recover: rule.on_unknown == OnUnknown::Forward,
+            note: identity.note.clone(),
+        };
+        Ok(Some(Keyed { identity, claim, shape }))
+    }
+
+    /// The claim is ours: send the request, and tell the store how it ended.
+    async fn run_once(
+        &self,
+        exchange: &mut Exchange<'c>,
+        keyed: Keyed,
+        recovery: bool,
+    ) -> &'static str {
+        if !exchange.stream.is_held() {
+            settle::later(exchange.worker, keyed.claim, Some(Outcome::Release));
+            return "released";
+        }
+        let headers = exchange.headers_mut();
+        // The router's retries run below the claim, where nothing could stop a second run.
+        headers.set("x-envoy-max-retries", "0");
+        if recovery {
+            headers.add(RECOVERY_HEADER, "true");
+        }
+        if self.rule.trace {
+            trace::add(headers, &keyed.identity);
+        }
+
+        let outcome = match detach::send(exchange, self.rule).await {
+            Some(ending) => {
+                let outcome = self.outcome(exchange, &keyed, &ending);
+                exchange.answer("detached", ending.answer);
+                outcome
+            }
+            None => {
+                exchange.stream.copy_body(None);
+                exchange.stream.body().take_bytes();
+                exchange.stream.watch(Watch::Answer(self.rule.max_answer.0));
+                exchange.forward();
+                self.outcome(exchange, &keyed, &exchange.stream.ending().await)
+            }
+        };
+        let verdict = match &outcome {
+            None => "lost",
+            Some(Outcome::Release) => "released",
+            Some(Outcome::Complete(_)) if recovery => "recovered",
+            Some(Outcome::Complete(_)) => "ran",
+        };
+        settle::later(exchange.worker, keyed.claim, outcome);
+        verdict
+    }
+
+    fn outcome(&self, exchange: &Exchange, keyed: &Keyed, ending: &Ending) -> Option<Outcome> {
+        let Ending { delivery, answer, whole } = ending;
+        // gRPC says how a call went only at its end.
+        let unfinished =
+            exchange.request.is_grpc() && answer.status == 200 && answer.grpc_status().is_none();
+        let delivery = if unfinished { Delivery::Lost } else { *delivery };
+        delivery.outcome(self.rule, answer, *whole && keyed.shape == Shape::Whole)
+    }
+}
+
+async fn claim(exchange: &Exchange<'_>, claim: &Claim) -> Result<Decision, Unanswered> {
+    let worker = exchange.worker;
+    let lane = match claim.store {
+        Store::Postgres => Lane::PostgresClaims,
+        Store::Redis => Lane::RedisClaims,
+    };
+    let decision = worker.ask(lane, claim).await;
+    if decision == Err(Unanswered::Failed) {
+        // It may have landed, or may yet. Left alone, it would turn the retry away as unknown.
+        settle::later(worker, claim.clone(), Some(Outcome::Release));
+    }
+    if worker.config.service.is_none() {
+        worker
+            .warn("service", || "keyed requests get 503: the filter JSON has no `service`".into());
+    }
+    decision
+}

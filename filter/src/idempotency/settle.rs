@@ -1,0 +1,47 @@
+//! Tells the store how a claim ended, and keeps trying through an outage.
+
+use std::{cell::Cell, rc::Rc};
+
+use weir_core::{
+    MILLISECOND, Micros, SECOND,
+    idempotency::{Claim, Outcome, Settle, Store},
+};
+
+use crate::{host, service::Lane, worker::Worker};
+
+const KEEP_TRYING_FOR: Micros = 300 * SECOND;
+/// Beyond half of this, answers are dropped. Beyond all of it, outcomes become unknown.
+const BUDGET_BYTES: usize = 128 << 20;
+const TASK_BYTES: usize = 2048;
+
+/// How many bytes wait to be settled.
+#[derive(Default)]
+pub struct Settling(Cell<usize>);
+
+/// With no outcome, the claim is left to become unknown at its deadline.
+pub fn later(worker: &Rc<Worker>, claim: Claim, outcome: Option<Outcome>) {
+    let Some(mut outcome) = outcome.filter(|_| worker.settling.0.get() < BUDGET_BYTES) else {
+        return;
+    };
+    let mut bytes = TASK_BYTES;
+    if let Outcome::Complete(answer) = &mut outcome {
+        answer.take_if(|_| worker.settling.0.get() > BUDGET_BYTES / 2);
+        bytes += answer.as_ref().map_or(0, Vec::len);
+    }
+    worker.settling.0.update(|held| held + bytes);
+
+    let lane = match claim.store {
+        Store::Postgres => Lane::PostgresSettlements,
+        Store::Redis => Lane::RedisSettlements,
+    };
+    let (settle, own) = (Settle { claim, outcome }, worker.clone());
+    worker.executor.spawn(async move {
+        let (give_up, mut pause) = (host::now() + KEEP_TRYING_FOR, 20 * MILLISECOND);
+        // The owner token makes it safe to send again.
+        while own.ask(lane, &settle).await.is_err() && host::now() < give_up {
+            own.timers.sleep(pause).await;
+            pause = (pause * 2).min(SECOND / 2);
+        }
+        own.settling.0.update(|held| held - bytes);
+    });
+}

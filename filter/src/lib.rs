@@ -1,0 +1,22 @@
+//! Weir's proxy-wasm filter.
+//!
+//! Start at [`request`], which follows one request from its headers to its verdict. Each request
+//! is an `async` task; [`stream`] turns Envoy's callbacks into things that a task can await, and
+//! only [`host`] touches Envoy.
+
+#![deny(clippy::expect_used, clippy::indexing_slicing, clippy::panic, clippy::unwrap_used)]
+
+mod callouts;
+mod exchange;
+mod executor;
+mod host;
+mod idempotency;
+mod limits;
+mod lookups;
+mod metrics;
+mod request;
+mod service;
+mod stream;
+mod tags;
+mod timers;
+mod worker;
