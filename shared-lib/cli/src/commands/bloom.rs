@@ -1,0 +1,218 @@
+//! `weir bloom`.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail};
+use indicatif::{ProgressBar, ProgressStyle};
+use serde_json::json;
+use weir::{
+    Name, Postgres,
+    lookups::{Attach, Column, Definition, Ids, Keeper, read_ids},
+};
+use weir_core::lookups::IdKind;
+
+use crate::{
+    files::read_text,
+    output::{Output, print},
+    stores::{PostgresArgs, RedisArgs, SourceArgs},
+};
+
+#[derive(clap::Subcommand)]
+pub enum Command {
+    /// Install a table's feed trigger and load its ids, or make a set from a file of ids.
+    Attach(AttachArgs),
+    /// Load the ids again, and swap the new bloom in.
+    Rebuild(Target),
+    /// Show a bloom's size and readiness, or those of all.
+    Status {
+        name: Option<Name>,
+        #[command(flatten)]
+        stores: Stores,
+    },
+    /// Add ids to a set that was made from a file.
+    Add {
+        #[command(flatten)]
+        target: Target,
+        #[arg(required_unless_present = "file")]
+        ids: Vec<String>,
+        /// A file with one id on each line, or `-`.
+        #[arg(long)]
+        file: Option<PathBuf>,
+    },
+    /// Remove a bloom, with its triggers and its feed.
+    Detach(Target),
+}
+
+#[derive(clap::Args)]
+#[command(mut_arg("redis", |redis| redis.required(false).required_unless_present("print_sql")))]
+pub struct AttachArgs {
+    /// The name that a lookup's `bloom` refers to.
+    name: Name,
+    /// As written in SQL, such as `shop.items`.
+    #[arg(long, required_unless_present = "file", conflicts_with = "file")]
+    table: Option<String>,
+    /// The column of ids: an integer, a UUID or text.
+    #[arg(long, default_value = "id")]
+    column: String,
+    /// A file with one id on each line, or `-`.
+    #[arg(long, requires = "id")]
+    file: Option<PathBuf>,
+    /// The type of the ids in the file: integer, uuid or text.
+    #[arg(long, value_name = "TYPE", requires = "file")]
+    id: Option<IdKind>,
+    /// A further column of these ids, whose rows are part of the cached documents. May be repeated.
+    #[arg(long, value_name = "TABLE.COLUMN", value_parser = watched)]
+    watch: Vec<Column>,
+    /// The most absent ids that may pass, as a share.
+    #[arg(long, default_value = "1e-7")]
+    rate: f64,
+    /// Print the SQL for a DBA to run, and change nothing.
+    #[arg(long, conflicts_with = "file")]
+    print_sql: bool,
+    #[arg(long, short, env = "WEIR_NAMESPACE")]
+    namespace: Name,
+    #[command(flatten)]
+    redis: Option<RedisArgs>,
+    #[command(flatten)]
+    databases: Databases,
+    /// Which --source holds the table, if there are several.
+    #[arg(long = "in", value_name = "NAME")]
+    source_name: Option<String>,
+}
+
+#[derive(clap::Args)]
+pub struct Target {
+    name: Name,
+    #[command(flatten)]
+    stores: Stores,
+}
+
+#[derive(clap::Args)]
+pub struct Stores {
+    #[command(flatten)]
+    scope: crate::stores::Scope,
+    #[command(flatten)]
+    databases: Databases,
+}
+
+#[derive(clap::Args)]
+struct Databases {
+    #[command(flatten)]
+    postgres: PostgresArgs,
+    #[command(flatten)]
+    sources: SourceArgs,
+}
+
+fn watched(text: &str) -> Result<Column, &'static str> {
+    let (table, column) = text.rsplit_once('.').ok_or("expected TABLE.COLUMN")?;
+    Ok(Column { table: table.to_owned(), column: column.to_owned() })
+}
+
+pub async fn run(command: Command, output: Output) -> Result<()> {
+    match command {
+        Command::Attach(args) => attach(args, output).await,
+        Command::Rebuild(target) => rebuild(&target.keeper().await?, output).await,
+        Command::Status { name: Some(name), stores } => {
+            output.fields(&Target { name, stores }.keeper().await?.status().await?)
+        }
+        Command::Status { name: None, stores } => {
+            let mut all = Vec::new();
+            for definition in stores.definitions().await? {
+                all.push(Keeper::new(stores.scope.redis.open()?, definition).status().await?);
+            }
+            output.table(&all, "No bloom is attached.")
+        }
+        Command::Add { target, mut ids, file } => {
+            let definition = target.definition().await?;
+            ids.extend(
+                file.map(|file| read_id_file(&file, definition.kind))
+                    .transpose()?
+                    .into_iter()
+                    .flatten(),
+            );
+            definition.add(&ids).await?;
+            output.fields(&json!({ "added": ids.len() }))
+        }
+        Command::Detach(target) => {
+            target.keeper().await?.detach().await?;
+            output.fields(&json!({ "detached": &*target.name }))
+        }
+    }
+}
+
+async fn attach(args: AttachArgs, output: Output) -> Result<()> {
+    let (ids, first_ids) = match (args.table, args.file.zip(args.id)) {
+        (Some(table), _) => (Ids::Table(Column { table, column: args.column }), Vec::new()),
+        (_, Some((file, kind))) => (Ids::Set(kind), read_id_file(&file, kind)?),
+        (None, None) => bail!("expected --table, or --file with --id"),
+    };
+    let (namespace, name) = (args.namespace, args.name);
+    let attach = Attach { namespace, name, ids, watch: args.watch, false_positive_rate: args.rate };
+    if args.print_sql {
+        return print(&attach.sql()?);
+    }
+    let redis = args.redis.context("expected --redis")?.open()?;
+    let source = args.databases.choose(args.source_name.as_deref())?;
+    rebuild(&Keeper::new(redis, attach.run(&source, &first_ids).await?), output).await
+}
+
+async fn rebuild(keeper: &Keeper, output: Output) -> Result<()> {
+    let style =
+        ProgressStyle::with_template("{wide_bar} {human_pos} of about {human_len} ids, {eta}")?;
+    let bar = ProgressBar::new(0).with_style(style);
+    let status = keeper
+        .rebuild(&|read, expected| {
+            bar.set_length(expected.max(read));
+            bar.set_position(read);
+        })
+        .await;
+    bar.finish_and_clear();
+    output.fields(&status?)
+}
+
+fn read_id_file(file: &Path, kind: IdKind) -> Result<Vec<String>> {
+    read_ids(&read_text(file)?, kind).with_context(|| file.display().to_string())
+}
+
+impl Databases {
+    fn open(&self) -> Result<Vec<(String, Postgres)>> {
+        Some(self.sources.open(&self.postgres)?)
+            .filter(|all| !all.is_empty())
+            .context("expected --postgres or --source")
+    }
+
+    /// The one that is named, or else the only `--source`, or else `--postgres`.
+    fn choose(&self, name: Option<&str>) -> Result<Postgres> {
+        let mut all = self.open()?;
+        match name {
+            Some(name) => all.retain(|(own, _)| own == name),
+            None if all.len() > 1 => all.retain(|(own, _)| own != "postgres"),
+            None => {}
+        }
+        let only = all.pop().filter(|_| all.is_empty());
+        Ok(only.context("expected --in with the name of one --source")?.1)
+    }
+}
+
+impl Stores {
+    async fn definitions(&self) -> Result<Vec<Definition>> {
+        let mut all = Vec::new();
+        for (_, source) in self.databases.open()? {
+            all.extend(Definition::all(&source).await?);
+        }
+        all.retain(|definition| definition.namespace == self.scope.namespace);
+        Ok(all)
+    }
+}
+
+impl Target {
+    async fn definition(&self) -> Result<Definition> {
+        let named =
+            self.stores.definitions().await?.into_iter().find(|found| found.name == self.name);
+        named.with_context(|| format!("no bloom `{}` is attached in this namespace", self.name))
+    }
+
+    async fn keeper(&self) -> Result<Keeper> {
+        Ok(Keeper::new(self.stores.scope.redis.open()?, self.definition().await?))
+    }
+}

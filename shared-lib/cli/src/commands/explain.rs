@@ -1,0 +1,150 @@
+//! `weir explain`.
+
+use std::{collections::BTreeMap, path::PathBuf};
+
+use anyhow::{Context, Result};
+use serde_json::{Value, json};
+use weir_core::{
+    config::{Config, ConnectionFact},
+    http::{Headers, Request},
+    idempotency::{Caller, Identity},
+    limits, lookups,
+    tags::{Proxy, Tags, describe, registry::Device},
+};
+
+use crate::{
+    files::{pair, read_config},
+    output::Output,
+};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// The filter JSON.
+    file: PathBuf,
+    /// A path with its query, or a whole URL.
+    target: String,
+    /// Default: GET, or POST with --data.
+    #[arg(long, short = 'X')]
+    method: Option<String>,
+    #[arg(long = "header", short = 'H', value_name = "NAME: VALUE")]
+    headers: Vec<String>,
+    /// The body, or `@FILE`.
+    #[arg(long, short)]
+    data: Option<String>,
+    /// The claims of a verified JWT, with `iss`, as a JSON object.
+    #[arg(long, value_name = "JSON", value_parser = |text: &str| serde_json::from_str::<Value>(text))]
+    claims: Option<Value>,
+    /// The client's address.
+    #[arg(long, default_value = "127.0.0.1")]
+    address: String,
+    /// The mTLS peer's URI SAN.
+    #[arg(long)]
+    peer: Option<String>,
+    /// The Envoy route's name.
+    #[arg(long)]
+    route: Option<String>,
+    /// What the registry would say, with `device` for the id. May be repeated.
+    #[arg(long, value_name = "GROUP=VALUE", value_parser = pair)]
+    registry: Vec<(String, String)>,
+}
+
+impl Proxy for Args {
+    fn claim(&self, path: &[String]) -> Option<Vec<u8>> {
+        match path.iter().try_fold(self.claims.as_ref()?, |value, step| value.get(step))? {
+            Value::String(text) => Some(text.clone().into()),
+            Value::Null => None,
+            other => Some(other.to_string().into()),
+        }
+    }
+
+    fn connection(&self, fact: ConnectionFact) -> Option<Vec<u8>> {
+        let known = match fact {
+            ConnectionFact::Address => Some(&self.address),
+            ConnectionFact::Peer => self.peer.as_ref(),
+            ConnectionFact::Route => self.route.as_ref(),
+        };
+        known.map(|text| text.clone().into())
+    }
+}
+
+pub fn run(args: &Args, output: Output) -> Result<()> {
+    let (config, _) = read_config(&args.file)?;
+    let (request, body) = (request(args)?, body(args)?);
+    let mut tags = Tags::read(&config, &request, args);
+    if let Some(question) = tags.registry_question(&config).filter(|_| !args.registry.is_empty()) {
+        let mut groups = BTreeMap::from_iter(args.registry.iter().cloned());
+        let id = groups.remove("device").unwrap_or_else(|| question.id().to_owned());
+        let online = groups.remove("presence").as_deref() == Some("online");
+        tags.add_device(&config, &Device { id, tags: groups, online });
+    }
+
+    let shown = |name: &weir::Name| (name.to_string(), tags.get(name).map(|tag| tag.label().value));
+    let lookup = lookups::rule_for(&config, &request, &tags).map(|rule| {
+        let id =
+            lookups::id_in_head(rule, &request).or_else(|| lookups::id_in_message(rule, &body));
+        json!({ "rule": &*rule.name, "id": id, "bloom": rule.bloom.as_deref() })
+    });
+    output.fields(&json!({
+        "tags": BTreeMap::from_iter(config.tags.keys().map(shown)),
+        "limits": explain_limits(&config, &request, &tags),
+        "idempotency": explain_key(args, &config, &request, &tags, &body),
+        "lookup": lookup,
+    }))
+}
+
+fn explain_limits(config: &Config, request: &Request, tags: &Tags) -> Vec<Value> {
+    let selection = limits::select(config, request, tags);
+    let charged = selection.charges.iter().map(|charge| {
+        json!({
+            "rule": charge.limit, "per": describe(&charge.subject), "quota": charge.quota.to_string(),
+            "cost": charge.cost, "enforced": charge.enforced,
+        })
+    });
+    let refused = selection.unidentified.iter().map(|(limit, tag, enforced)| {
+        json!({ "rule": &*limit.name, "refused": format!("no `{tag}`"), "enforced": enforced })
+    });
+    charged.chain(refused).collect()
+}
+
+fn explain_key(
+    args: &Args,
+    config: &Config,
+    request: &Request,
+    tags: &Tags,
+    body: &[u8],
+) -> Option<Value> {
+    let rule = config.idempotency.iter().find(|rule| rule.matches.applies(request, tags))?;
+    let caller = Caller::of(&config.namespace, rule, request, tags, args);
+    Some(match caller.and_then(|caller| Identity::of(rule, &caller, request, body)) {
+        Ok(Identity { key, fingerprint, .. }) => {
+            json!({ "rule": &*rule.name, "key": key.to_string(), "fingerprint": fingerprint.to_string() })
+        }
+        Err(refusal) => json!({ "rule": &*rule.name, refusal.reason.name(): refusal.detail }),
+    })
+}
+
+fn request(args: &Args) -> Result<Request> {
+    let target: http::Uri = args.target.parse().context("expected a path or a URL")?;
+    let method = args.method.as_deref().unwrap_or(if args.data.is_some() { "POST" } else { "GET" });
+    let mut headers = Headers::from_iter([
+        (":method", method),
+        (":authority", target.authority().map_or("localhost", |authority| authority.as_str())),
+        (":path", target.path_and_query().map_or("/", |path| path.as_str())),
+    ]);
+    for header in &args.headers {
+        let (name, value) = header.split_once(':').context("-H: expected NAME: VALUE")?;
+        match name.trim().to_ascii_lowercase() {
+            name if name == "host" => headers.set(":authority", value.trim()),
+            name => headers.add(name, value.trim()),
+        }
+    }
+    Ok(Request::new(headers))
+}
+
+fn body(args: &Args) -> Result<Vec<u8>> {
+    let data = args.data.as_deref().unwrap_or_default();
+    match data.strip_prefix('@') {
+        Some(path) => std::fs::read(path).with_context(|| format!("cannot read {path}")),
+        None => Ok(data.into()),
+    }
+}

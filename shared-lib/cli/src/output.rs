@@ -1,0 +1,98 @@
+//! Prints data, for people or as JSON.
+
+use std::{
+    io::{self, Write},
+    time::{Duration, SystemTime, UNIX_EPOCH},
+};
+
+use anyhow::Result;
+use serde::Serialize;
+use serde_json::Value;
+use weir_core::Micros;
+
+#[derive(Clone, Copy)]
+pub struct Output {
+    pub json: bool,
+}
+
+impl Output {
+    /// One object, a field to a line.
+    pub fn fields(self, data: &impl Serialize) -> Result<()> {
+        if self.json {
+            return print_json(data);
+        }
+        let data = serde_json::to_value(data)?;
+        let fields = data.as_object().into_iter().flatten().filter(|(_, value)| !value.is_null());
+        print_columns(
+            &fields.map(|(name, value)| vec![name.clone(), cell(value)]).collect::<Vec<_>>(),
+        )
+    }
+
+    /// Objects of one shape, each on a line.
+    pub fn table(self, rows: &[impl Serialize], if_empty: &str) -> Result<()> {
+        if self.json {
+            return print_json(&rows);
+        }
+        let rows = serde_json::to_value(rows)?;
+        let rows: Vec<_> =
+            rows.as_array().into_iter().flatten().flat_map(Value::as_object).collect();
+        let Some(first) = rows.first() else { return print(if_empty) };
+        let heading = first.keys().map(|name| name.to_uppercase()).collect();
+        let lines = rows.iter().map(|row| row.values().map(cell).collect());
+        print_columns(&[heading].into_iter().chain(lines).collect::<Vec<_>>())
+    }
+}
+
+pub fn print(text: &str) -> Result<()> {
+    Ok(writeln!(io::stdout(), "{}", text.trim_end())?)
+}
+
+pub fn print_json(data: &impl Serialize) -> Result<()> {
+    print(&serde_json::to_string_pretty(data)?)
+}
+
+/// Whether the output went to a pipe, such as `head`, that has read enough.
+pub fn reader_has_left(error: &anyhow::Error) -> bool {
+    error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe)
+}
+
+pub fn moment(at: SystemTime) -> String {
+    humantime::format_rfc3339_seconds(at).to_string()
+}
+
+pub fn epoch_moment(at: Micros) -> String {
+    moment(UNIX_EPOCH + Duration::from_micros(at))
+}
+
+pub fn span(micros: Micros) -> String {
+    humantime::format_duration(Duration::from_millis(micros.div_ceil(1000))).to_string()
+}
+
+fn print_columns(lines: &[Vec<String>]) -> Result<()> {
+    let columns = 0..lines.first().map_or(0, Vec::len);
+    let width = |column| {
+        lines.iter().flat_map(|line| line.get(column)).map(|c: &String| c.chars().count()).max()
+    };
+    let widths: Vec<usize> = columns.filter_map(width).collect();
+    lines.iter().try_for_each(|line| {
+        let cells = line.iter().zip(&widths).map(|(cell, width)| format!("{cell:width$}  "));
+        print(&cells.collect::<String>())
+    })
+}
+
+/// Much of this text was written by clients, so none of it may steer the terminal.
+fn cell(value: &Value) -> String {
+    let text = match value {
+        Value::Null => "-".to_owned(),
+        Value::String(text) => text.clone(),
+        Value::Array(items) => items.iter().map(cell).collect::<Vec<_>>().join(", "),
+        Value::Object(fields) => {
+            let pairs = fields.iter().map(|(name, value)| format!("{name}={}", cell(value)));
+            pairs.collect::<Vec<_>>().join(" ")
+        }
+        other => other.to_string(),
+    };
+    text.chars()
+        .map(|c| if c.is_control() { c.escape_default().collect() } else { c.to_string() })
+        .collect()
+}

@@ -1,0 +1,110 @@
+//! `weir render envoy`.
+
+use std::{net::IpAddr, path::PathBuf, str::FromStr};
+
+use anyhow::Result;
+use serde_json::{Value, json};
+
+use super::parts::{self, typed};
+use crate::files::read_config;
+
+const APPLICATION: &str = "application";
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// The filter JSON.
+    file: PathBuf,
+    /// Where Envoy finds weir.wasm.
+    #[arg(long, value_name = "PATH", default_value = "dist/weir.wasm")]
+    module: String,
+    /// Where Envoy takes requests.
+    #[arg(long, value_name = "HOST:PORT", default_value = "127.0.0.1:8080")]
+    listen: Address,
+    /// Where Envoy serves its admin endpoint.
+    #[arg(long, value_name = "HOST:PORT", default_value = "127.0.0.1:9901")]
+    admin: Address,
+    /// Where the application is.
+    #[arg(long, value_name = "HOST:PORT", default_value = "127.0.0.1:8000")]
+    application: Address,
+    /// Where `weir serve` is.
+    #[arg(long, value_name = "HOST:PORT", default_value = "127.0.0.1:7070")]
+    service: Address,
+}
+
+#[derive(Clone)]
+struct Address {
+    host: String,
+    port: u16,
+}
+
+impl FromStr for Address {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let parts = text.rsplit_once(':').and_then(|(host, port)| Some((host, port.parse().ok()?)));
+        let (host, port) = parts.ok_or("expected HOST:PORT")?;
+        Ok(Self { host: host.trim_matches(['[', ']']).to_owned(), port })
+    }
+}
+
+impl Address {
+    fn socket(&self) -> Value {
+        json!({ "socket_address": { "address": self.host, "port_value": self.port } })
+    }
+
+    fn cluster(&self, name: &str, protocol: Value) -> Value {
+        let mut cluster = parts::cluster(name, self.socket());
+        if self.host.parse::<IpAddr>().is_err() {
+            cluster["type"] = "STRICT_DNS".into();
+            cluster["dns_lookup_family"] = "V4_PREFERRED".into();
+        }
+        cluster["typed_extension_protocol_options"] = parts::http_options(protocol);
+        cluster
+    }
+}
+
+pub fn render(args: &Args) -> Result<Value> {
+    let (config, json) = read_config(&args.file)?;
+    let as_the_client_spoke = json!({
+        "use_downstream_protocol_config": { "http_protocol_options": {}, "http2_protocol_options": {} },
+    });
+    let mut clusters = vec![args.application.cluster(APPLICATION, as_the_client_spoke)];
+    let mut routes = vec![
+        json!({ "name": APPLICATION, "match": { "prefix": "/" }, "route": { "cluster": APPLICATION } }),
+    ];
+    if let Some(service) = &config.service {
+        // HTTP/2, because a gRPC replay ends in trailers.
+        clusters.push(args.service.cluster(&service.cluster, parts::http2()));
+        if config.grpc_replay {
+            routes.insert(0, parts::mirror_route(&service.cluster));
+        }
+    }
+    let routes =
+        json!({ "virtual_hosts": [{ "name": "all", "domains": ["*"], "routes": routes }] });
+
+    let wasm = parts::wasm(&config, &json, json!({ "local": { "filename": args.module } }));
+    let manager = json!({
+        "stat_prefix": "ingress",
+        // Otherwise Envoy takes the client's address from a header that the client wrote.
+        "use_remote_address": true,
+        "upgrade_configs": [{ "upgrade_type": "websocket" }],
+        "route_config": routes,
+        "http_filters": [{ "name": parts::FILTER_NAME, "typed_config": wasm }, parts::router()],
+    });
+    let mut listeners = vec![
+        json!({ "name": "ingress", "address": args.listen.socket(), "filter_chains": parts::filter_chains(manager) }),
+    ];
+    for name in parts::detach_clusters(&config) {
+        listeners.push(parts::detach_listener(name, ("route_config", routes.clone())));
+        clusters.push(parts::detach_cluster(name));
+    }
+
+    Ok(json!({
+        "admin": { "address": args.admin.socket() },
+        "bootstrap_extensions": [{
+            "name": "envoy.bootstrap.internal_listener",
+            "typed_config": typed("bootstrap.internal_listener.v3.InternalListener", json!({})),
+        }],
+        "static_resources": { "listeners": listeners, "clusters": clusters },
+    }))
+}

@@ -1,0 +1,114 @@
+//! The filter's batches: one route for each kind of operation.
+
+use std::{
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use axum::{Router, extract::State, routing::post};
+use bytes::Bytes;
+use futures_util::future::join_all;
+use http::{HeaderMap, StatusCode, header::CONTENT_TYPE};
+use weir::{Name, Result, registry::Registry};
+use weir_core::{
+    idempotency::{Claim, Settle},
+    limits::Charges,
+    lookups::{CacheRead, CacheWrite, Check, Pages},
+    tags::registry::Find,
+    wire::{self, Frame, Operation},
+};
+
+use super::{Service, access::Client, problem::Problem};
+
+struct Batch<O> {
+    service: Arc<Service>,
+    namespace: Name,
+    operations: Vec<O>,
+    /// A little less than the filter will wait.
+    patience: Duration,
+}
+
+pub fn routes() -> Router<Arc<Service>> {
+    [
+        route(|b: Batch<Charges>| async move {
+            b.service.limiter.charge(&b.namespace, b.operations).await
+        }),
+        route(|b: Batch<Claim>| async move {
+            b.service.idempotency.claim(&b.namespace, b.operations, b.patience).await
+        }),
+        route(|b: Batch<Settle>| async move {
+            b.service.idempotency.settle(&b.namespace, b.operations).await
+        }),
+        route(|b: Batch<Check>| async move {
+            b.service.lookups.check(&b.namespace, b.operations).await
+        }),
+        route(|b: Batch<CacheRead>| async move {
+            b.service.lookups.read_cache(&b.namespace, b.operations).await
+        }),
+        route(|b: Batch<CacheWrite>| async move {
+            b.service.lookups.write_cache(&b.namespace, b.operations).await
+        }),
+        route(|b: Batch<Pages>| async move {
+            let runs =
+                b.operations.iter().map(|wanted| b.service.lookups.pages(&b.namespace, wanted));
+            join_all(runs).await.into_iter().map(Ok).collect()
+        }),
+        route(|b: Batch<Find>| async move {
+            match Registry::new(b.service.redis.clone(), b.namespace).find(&b.operations).await {
+                Ok(found) => {
+                    found.into_iter().map(|entry| Ok(entry.map(|entry| entry.device))).collect()
+                }
+                Err(error) => vec![Err(error); b.operations.len()],
+            }
+        }),
+    ]
+    .into_iter()
+    .fold(Router::new(), Router::merge)
+}
+
+fn route<O, F>(
+    answer: impl Fn(Batch<O>) -> F + Copy + Send + Sync + 'static,
+) -> Router<Arc<Service>>
+where
+    O: Operation + Send + 'static,
+    F: Future<Output = Vec<Result<O::Reply>>> + Send,
+{
+    let kind = O::PATH.rsplit('/').next().unwrap_or_default();
+    let handler = move |State(service), client: Client, headers: HeaderMap, body: Bytes| async move {
+        // A web page cannot send this type without asking first, so it cannot reach a local service.
+        if headers.get(CONTENT_TYPE).is_none_or(|given| given != wire::CONTENT_TYPE) {
+            return Err(Problem::new(StatusCode::UNSUPPORTED_MEDIA_TYPE, "expected a batch"));
+        }
+        let wire::Batch { namespace, timeout, operations } =
+            wire::decode_batch::<O>(&body).map_err(Problem::bad_request)?;
+        let (namespace, began) = (client.enter(&namespace)?, Instant::now());
+        metrics::histogram!("weir_batch_size", "kind" => kind).record(operations.len() as f64);
+
+        let patience = Duration::from_micros(timeout / 10 * 9);
+        let replies = answer(Batch { service, namespace, operations, patience }).await;
+        metrics::histogram!("weir_batch_seconds", "kind" => kind).record(began.elapsed());
+        report_failures(kind, &replies);
+        let frame = |reply: Result<O::Reply>| {
+            reply.map_or_else(|e| Frame::Failed(e.to_string()), Frame::Reply)
+        };
+        Ok(wire::encode_reply(replies.into_iter().map(frame)))
+    };
+    Router::new().route(O::PATH, post(handler))
+}
+
+/// Counts every failure, and logs one in a while.
+fn report_failures<T>(kind: &'static str, replies: &[Result<T>]) {
+    const LOG_EVERY: Duration = Duration::from_secs(5);
+    static LOGGED: std::sync::Mutex<Option<Instant>> = std::sync::Mutex::new(None);
+
+    let errors = replies.iter().filter_map(|reply| reply.as_ref().err());
+    metrics::counter!("weir_store_failures_total", "kind" => kind)
+        .increment(errors.clone().count() as u64);
+    if let Some(error) = errors.into_iter().next()
+        && let Ok(mut logged) = LOGGED.try_lock()
+        && logged.is_none_or(|at| at.elapsed() >= LOG_EVERY)
+    {
+        *logged = Some(Instant::now());
+        tracing::warn!(kind, %error, "operations are failing");
+    }
+}

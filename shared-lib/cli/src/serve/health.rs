@@ -1,0 +1,73 @@
+//! `/healthz`, `/readyz` and `/metrics`.
+
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
+    time::Duration,
+};
+
+use axum::{Json, Router, extract::State, routing::get};
+use http::StatusCode;
+use metrics_exporter_prometheus::{Matcher, PrometheusBuilder, PrometheusHandle};
+use serde_json::{Value, json};
+use weir::{Postgres, Redis};
+
+use super::Service;
+
+const PING_TIMEOUT: Duration = Duration::from_millis(800);
+const SIZES: [f64; 6] = [1.0, 4.0, 16.0, 64.0, 256.0, 1024.0];
+const SECONDS: [f64; 11] =
+    [0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1.0];
+
+pub struct Health {
+    redis: Redis,
+    postgres: Option<Postgres>,
+    metrics: PrometheusHandle,
+    draining: AtomicBool,
+}
+
+impl Health {
+    pub fn new(redis: Redis, postgres: Option<Postgres>) -> anyhow::Result<Self> {
+        let metrics = PrometheusBuilder::new()
+            .set_buckets_for_metric(Matcher::Suffix("_size".to_owned()), &SIZES)?
+            .set_buckets_for_metric(Matcher::Suffix("_seconds".to_owned()), &SECONDS)?
+            .install_recorder()?;
+        // Histograms keep every sample until this runs, whether or not anyone scrapes.
+        let upkeep = metrics.clone();
+        tokio::spawn(async move {
+            loop {
+                tokio::time::sleep(Duration::from_secs(5)).await;
+                upkeep.run_upkeep();
+            }
+        });
+        Ok(Self { redis, postgres, metrics, draining: AtomicBool::new(false) })
+    }
+
+    pub fn drain(&self) {
+        self.draining.store(true, Ordering::Relaxed);
+    }
+}
+
+pub fn routes() -> Router<Arc<Service>> {
+    Router::new().route("/healthz", get(async || "ok\n")).route("/readyz", get(ready)).route(
+        "/metrics",
+        get(async |State(service): State<Arc<Service>>| service.health.metrics.render()),
+    )
+}
+
+/// Ready while any store answers: with one of them down, the other's guards still need the service.
+async fn ready(State(service): State<Arc<Service>>) -> (StatusCode, Json<Value>) {
+    async fn answers(ping: impl Future<Output = weir::Result<()>>) -> bool {
+        tokio::time::timeout(PING_TIMEOUT, ping).await == Ok(Ok(()))
+    }
+
+    let health = &service.health;
+    let postgres = async { Some(answers(health.postgres.as_ref()?.ping()).await) };
+    let (redis, postgres) = tokio::join!(answers(health.redis.ping()), postgres);
+    let draining = health.draining.load(Ordering::Relaxed);
+    let is_ready = !draining && (redis || postgres == Some(true));
+    let status = if is_ready { StatusCode::OK } else { StatusCode::SERVICE_UNAVAILABLE };
+    (status, Json(json!({ "redis": redis, "postgres": postgres, "draining": draining })))
+}

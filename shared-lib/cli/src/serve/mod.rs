@@ -1,0 +1,130 @@
+//! `weir serve`: the stateless service between the filter and the stores.
+
+mod access;
+mod admin;
+mod batches;
+mod health;
+mod messages;
+mod mirror;
+mod problem;
+
+use std::{net::SocketAddr, sync::Arc, time::Duration};
+
+use anyhow::{Context, Result, ensure};
+use axum::{Router, extract::DefaultBodyLimit, serve::ListenerExt};
+use tokio::{
+    net::TcpListener,
+    signal::unix::{SignalKind, signal},
+};
+use tracing_subscriber::EnvFilter;
+use weir::{
+    Name, Redis,
+    idempotency::Idempotency,
+    limits::Limiter,
+    lookups::Lookups,
+    registry::{EventWorker, Registry},
+};
+use weir_core::{config::Span, wire};
+
+use crate::stores::{LedgerArgs, RedisArgs, SourceArgs};
+use access::Access;
+use health::Health;
+
+/// After SIGTERM, requests that are still open get this long.
+const FINISH_WITHIN: Duration = Duration::from_secs(10);
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Any address but loopback needs a token.
+    #[arg(long, env = "WEIR_LISTEN", value_name = "ADDR", default_value = "127.0.0.1:7070")]
+    listen: SocketAddr,
+    #[command(flatten)]
+    redis: RedisArgs,
+    #[command(flatten)]
+    ledger: LedgerArgs,
+    #[command(flatten)]
+    sources: SourceArgs,
+    #[command(flatten)]
+    access: access::Args,
+    /// Consume this namespace's device events. May be repeated.
+    #[arg(long, env = "WEIR_EVENTS", value_name = "NAMESPACE", value_delimiter = ',')]
+    events: Vec<Name>,
+    /// How long a bloom's feed is kept. A replica that is away for longer loads the bloom again.
+    #[arg(long, env = "WEIR_FEED_RETENTION", value_name = "TIME", default_value = "15m")]
+    feed_retention: Span,
+    /// After SIGTERM, fail /readyz but keep serving for this long, so that proxies can move away.
+    #[arg(long, env = "WEIR_DRAIN", value_name = "TIME", default_value = "0s")]
+    drain: humantime::Duration,
+    /// Such as `warn` or `debug`.
+    #[arg(long, env = "WEIR_LOG", value_name = "LEVEL", default_value = "info")]
+    log: tracing::Level,
+}
+
+/// What the handlers share.
+pub struct Service {
+    access: Access,
+    health: Health,
+    limiter: Limiter,
+    /// The registry's connection.
+    redis: Redis,
+    idempotency: Idempotency,
+    lookups: Lookups,
+}
+
+pub async fn run(args: Args) -> Result<()> {
+    // Only Weir's own events: at `debug`, the Postgres client would log keys and answers.
+    let own_events = EnvFilter::new(format!("off,weir={}", args.log));
+    tracing_subscriber::fmt().with_env_filter(own_events).with_writer(std::io::stderr).init();
+    let access = Access::new(&args.access)?;
+    ensure!(
+        args.listen.ip().is_loopback() || !access.is_open(),
+        "refusing to listen on {} with no token; give --token NAMESPACE=TOKEN",
+        args.listen
+    );
+
+    let redis = args.redis.open()?;
+    let sources = args.sources.open(&args.ledger.postgres)?.into_iter().map(|(_, source)| source);
+    let service = Arc::new(Service {
+        access,
+        health: Health::new(redis.clone(), args.ledger.postgres.open()?)?,
+        limiter: Limiter::new(redis.clone()),
+        idempotency: args.ledger.open(redis.separate())?,
+        lookups: Lookups::new(redis.separate(), sources.collect(), args.feed_retention.duration()),
+        redis: redis.separate(),
+    });
+    // This also makes the ledger's tables, as soon as Postgres answers.
+    let _pruning = service.idempotency.keep_pruning();
+    let worker = |namespace| EventWorker::start(Registry::new(service.redis.clone(), namespace));
+    let _workers: Vec<_> = args.events.into_iter().map(worker).collect();
+
+    let routes = Router::new()
+        .merge(batches::routes())
+        .merge(mirror::routes())
+        .merge(messages::routes())
+        .merge(admin::routes())
+        .merge(health::routes())
+        .layer(DefaultBodyLimit::max(wire::MAX_BATCH_BYTES))
+        .with_state(service.clone());
+    let listener = TcpListener::bind(args.listen).await;
+    let listener = listener.with_context(|| format!("cannot listen on {}", args.listen))?;
+    let (mut terminate, mut interrupt) =
+        (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    tracing::info!(address = %listener.local_addr()?, "listening");
+
+    let (stop, stopped) = tokio::sync::oneshot::channel::<()>();
+    let listener = listener.tap_io(|socket| drop(socket.set_nodelay(true)));
+    let server =
+        axum::serve(listener, routes).with_graceful_shutdown(async { stopped.await.unwrap_or(()) });
+    let server = tokio::spawn(server.into_future());
+    tokio::select! {
+        _ = terminate.recv() => {
+            tracing::info!("draining");
+            service.health.drain();
+            tokio::time::sleep(args.drain.into()).await;
+        }
+        _ = interrupt.recv() => {}
+    }
+    drop(stop);
+    tokio::time::timeout(FINISH_WITHIN, server).await.context("requests were still open")???;
+    Ok(())
+}
