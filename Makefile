@@ -1,0 +1,65 @@
+# Everything runs on the pinned tools in .tools/, which `make tools` installs.
+
+TOOLS := $(CURDIR)/.tools
+export PATH := $(TOOLS)/bin:$(PATH)
+CONDA ?= $(firstword $(shell command -v micromamba; command -v mamba; command -v conda))
+# By its path, because make looks a command up before it exports PATH.
+CARGO := "$(TOOLS)/bin/cargo"
+WASM := --target wasm32-unknown-unknown
+# Must be the version of wasm-bindgen in Cargo.lock.
+WASM_BINDGEN := 0.2.132
+
+.PHONY: build module run test lint tools clean
+
+build: module
+	$(CARGO) build --locked --release -p weir-cli
+	install target/release/weir dist/weir
+
+module: tools
+	$(CARGO) build --locked --profile wasm $(WASM) -p weir-filter
+	$(MAKE) --no-print-directory dist/weir.wasm
+
+dist/weir.wasm: target/wasm32-unknown-unknown/wasm/weir_filter.wasm
+	mkdir -p dist
+	"$(TOOLS)/bin/wasm-opt" -O3 --enable-bulk-memory --enable-nontrapping-float-to-int \
+		--enable-sign-ext --enable-simd --enable-multivalue --enable-reference-types $< -o $@
+
+run: build
+	$(CARGO) build --locked -p weir-tests --example demo
+	@exec target/debug/examples/demo
+
+# `make test ONLY=limits` runs the tests whose names contain that.
+test: module .tools/bin/wasm-bindgen-test-runner
+	CARGO_TARGET_WASM32_UNKNOWN_UNKNOWN_RUNNER=wasm-bindgen-test-runner \
+		$(CARGO) test --locked $(WASM) -p weir-core --test vectors
+	$(CARGO) build --locked --workspace --exclude weir-filter --all-targets
+	$(CARGO) test --locked --workspace --exclude weir-filter --doc
+	WEIR_TEST_BINARY=target/debug/weir \
+		$(CARGO) nextest run --locked --workspace --exclude weir-filter $(ONLY)
+
+lint: tools
+	$(CARGO) fmt --all --check
+	$(CARGO) clippy --locked --workspace --all-targets -- -D warnings
+	$(CARGO) clippy --locked $(WASM) -p weir-filter -p weir-core --all-targets -- -D warnings
+	@tree=$$($(CARGO) tree --locked $(WASM) -p weir-filter -e normal --prefix none) || exit; \
+	if echo "$$tree" | grep -E '^(tokio|redis) '; then echo "the filter must not link these"; exit 1; fi
+
+tools: .tools/installed
+
+.tools/installed: environment.yml
+	$(if $(CONDA),,$(error install micromamba, mamba or conda first))
+	rm -rf .tools
+	"$(CONDA)" env create --quiet --yes --prefix "$(TOOLS)" --file environment.yml
+	@# The wheel's own launcher would put Python between a test and Envoy.
+	ln -sf ../lib/python3.12/site-packages/envoy/_bin/envoy .tools/bin/envoy
+	chmod +x .tools/bin/envoy
+	touch $@
+
+.tools/bin/wasm-bindgen-test-runner: .tools/installed
+	$(CARGO) install --locked --debug --force --root .tools --bin wasm-bindgen-test-runner \
+		wasm-bindgen-cli@$(WASM_BINDGEN)
+
+clean:
+	rm -rf dist target
+
+include envoy/deploy.mk tests/bench.mk tests/faults.mk

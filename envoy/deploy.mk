@@ -1,0 +1,1 @@
+# Images, the archive, and the checks that need Docker or Kubernetes.

@@ -1,0 +1,1 @@
+//! The shipped Envoy, Istio and monitoring files.

@@ -1,0 +1,4 @@
+//! End-to-end tests, named by scenario.
+
+mod deploy;
+mod faults;

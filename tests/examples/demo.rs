@@ -1,0 +1,68 @@
+//! `make run`: Envoy with the filter, the service, both stores and the demo shop, on loopback.
+
+use std::{fs, net::SocketAddr, process::Command};
+
+use anyhow::{Context, Result, ensure};
+use tokio::{
+    net::TcpListener,
+    signal::unix::{SignalKind, signal},
+};
+use weir_tests::{
+    Bootstrap, Envoy, Postgres, Redis, Service, eventually, free_address, shop, tools,
+};
+
+#[tokio::main]
+async fn main() -> Result<()> {
+    let (mut interrupt, mut terminate) =
+        (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
+    // Dropping the demo, at whatever stage, stops all that it has started.
+    tokio::select! {
+        failed = demo() => failed,
+        _ = interrupt.recv() => Ok(()),
+        _ = terminate.recv() => Ok(()),
+    }
+}
+
+async fn demo() -> Result<()> {
+    let port = std::env::var("PORT").map_or(Ok(8080), |port| port.parse()).context("PORT")?;
+    let listen = SocketAddr::from(([127, 0, 0, 1], port));
+    std::net::TcpListener::bind(listen).with_context(|| format!("{listen} is taken; set PORT"))?;
+
+    let (redis, postgres, shop_address) =
+        (Redis::start().await, Postgres::start().await, free_address());
+    let shop =
+        tokio::spawn(shop::open(TcpListener::bind(shop_address).await?, &postgres.url()).await?);
+    let stores = [format!("--redis={}", redis.url()), format!("--postgres={}", postgres.url())];
+    let attach = "bloom attach items --namespace shop --table items --column id".split(' ');
+    let attached = Command::new(tools::weir()).args(attach).args(&stores).output()?;
+    ensure!(attached.status.success(), "{}", String::from_utf8_lossy(&attached.stderr));
+    let service = Service::start(&stores).await;
+
+    let filter = serde_json::from_slice(&fs::read(tools::repository().join("envoy/weir.json"))?)?;
+    let envoy = Envoy::start(Bootstrap::render_at(
+        listen,
+        free_address(),
+        &filter,
+        shop_address,
+        service.address,
+    ))
+    .await;
+    let refused = async || envoy.client.get("/items/0").await.outcome() == "404 not_found";
+    eventually("the bloom is ready", refused).await;
+
+    let readme = fs::read_to_string(tools::repository().join("README.md"))?;
+    let lines = readme
+        .split("```")
+        .find(|block| block.contains("curl "))
+        .context("no curl in README.md")?;
+    println!("Weir is running on http://{listen}. Try:");
+    println!("{}", lines.trim_start_matches("sh").replace(":8080", &format!(":{port}")));
+    println!("Envoy's admin is on http://{}. For dist/weir's commands:\n", envoy.admin.address);
+    println!(
+        "export WEIR_NAMESPACE=shop WEIR_REDIS={} WEIR_POSTGRES={}\n",
+        redis.url(),
+        postgres.url()
+    );
+    println!("Ctrl-C stops everything.");
+    shop.await?
+}

@@ -1,0 +1,1 @@
+# The long and the wide runs.

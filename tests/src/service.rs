@@ -1,0 +1,49 @@
+//! One replica of `weir serve`.
+
+use std::{ffi::OsStr, net::SocketAddr, process::Command};
+
+use tempfile::TempDir;
+
+use crate::{Client, Process, free_address, sum_of_samples, tools};
+
+pub struct Service {
+    pub process: Process,
+    pub address: SocketAddr,
+    pub client: Client,
+    _directory: TempDir,
+}
+
+impl Service {
+    /// `arguments` follow `weir serve --listen ADDR`.
+    pub async fn start(arguments: &[impl AsRef<OsStr>]) -> Self {
+        let mut command = Command::new(tools::weir());
+        command.arg("serve").args(arguments);
+        Self::start_command(command).await
+    }
+
+    pub async fn start_command(mut command: Command) -> Self {
+        let (address, directory) = (free_address(), TempDir::new().unwrap());
+        command.args(["--listen", &address.to_string()]);
+        let process = Process::spawn("weir serve", command, directory.path().join("log"));
+        let service =
+            Self { process, address, client: Client::new(address), _directory: directory };
+        service.until_ready().await;
+        service
+    }
+
+    pub async fn restart(&self) {
+        self.process.kill();
+        self.process.start();
+        self.until_ready().await;
+    }
+
+    async fn until_ready(&self) {
+        self.process
+            .until_ready(async || self.client.get("/healthz").try_send().await.is_ok())
+            .await;
+    }
+
+    pub async fn metric(&self, prefix: &str) -> f64 {
+        sum_of_samples(&self.client.get("/metrics").await.text(), prefix)
+    }
+}

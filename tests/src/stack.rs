@@ -1,0 +1,153 @@
+//! The whole product for one test: Envoy, the service, the stores and the application.
+
+use std::{ops::Deref, process::Output, sync::Arc};
+
+use serde_json::{Value, json};
+
+use crate::{App, Bootstrap, Client, Envoy, Postgres, Redis, Service, eventually, tools};
+
+pub const NAMESPACE: &str = "shop";
+
+type Edit = Arc<dyn Fn(&mut Bootstrap) + Send + Sync>;
+
+/// How a stack is to be built.
+#[derive(Clone)]
+pub struct Setup {
+    filter: Value,
+    postgres: bool,
+    service_arguments: Vec<String>,
+    edits: Vec<Edit>,
+}
+
+pub struct Stack {
+    pub envoy: Envoy,
+    pub service: Service,
+    pub redis: Redis,
+    postgres: Option<Postgres>,
+    pub app: App,
+    setup: Setup,
+}
+
+/// Fills in what a test leaves out: the namespace, a patient service, and the tags `user` and
+/// `device` from the headers `x-user` and `x-device`. `"service": null` means no service.
+fn complete(mut filter: Value) -> Value {
+    let fields = filter.as_object_mut().unwrap();
+    fields.entry("namespace").or_insert(NAMESPACE.into());
+    fields.entry("service").or_insert(json!({ "cluster": "weir", "timeout": "10s" }));
+    fields
+        .entry("tags")
+        .or_insert(json!({ "user": { "header": "x-user" }, "device": { "header": "x-device" } }));
+    filter
+}
+
+impl Setup {
+    pub fn new(filter: Value) -> Self {
+        Self {
+            filter: complete(filter),
+            postgres: false,
+            service_arguments: Vec::new(),
+            edits: Vec::new(),
+        }
+    }
+
+    pub fn postgres(self) -> Self {
+        Self { postgres: true, ..self }
+    }
+
+    /// Further arguments for `weir serve`.
+    pub fn service(mut self, arguments: &[&str]) -> Self {
+        self.service_arguments.extend(arguments.iter().map(ToString::to_string));
+        self
+    }
+
+    pub fn envoy(mut self, edit: impl Fn(&mut Bootstrap) + Send + Sync + 'static) -> Self {
+        self.edits.push(Arc::new(edit));
+        self
+    }
+
+    pub async fn start(self) -> Stack {
+        let (redis, app) = (Redis::start().await, App::start().await);
+        let postgres = if self.postgres { Some(Postgres::start().await) } else { None };
+        let service = self.start_service(&redis, postgres.as_ref()).await;
+        let envoy = self.start_envoy(&app, &service).await;
+        Stack { envoy, service, redis, postgres, app, setup: self }
+    }
+
+    async fn start_service(&self, redis: &Redis, postgres: Option<&Postgres>) -> Service {
+        let mut arguments = vec![format!("--redis={}", redis.url())];
+        arguments.extend(postgres.map(|postgres| format!("--postgres={}", postgres.url())));
+        Service::start(&[arguments, self.service_arguments.clone()].concat()).await
+    }
+
+    /// An Envoy before this application, which calls this service.
+    pub async fn start_envoy(&self, app: &App, service: &Service) -> Envoy {
+        let mut bootstrap = Bootstrap::render(&self.filter, app.address, service.address);
+        self.edits.iter().for_each(|edit| edit(&mut bootstrap));
+        Envoy::start(bootstrap).await
+    }
+}
+
+impl Stack {
+    /// With Redis and no Postgres.
+    pub async fn start(filter: Value) -> Self {
+        Setup::new(filter).start().await
+    }
+
+    pub async fn with_postgres(filter: Value) -> Self {
+        Setup::new(filter).postgres().start().await
+    }
+
+    pub fn postgres(&self) -> &Postgres {
+        self.postgres.as_ref().expect("this stack has no Postgres")
+    }
+
+    /// Another Envoy with a service replica of its own, on the same stores and application.
+    pub async fn another_proxy(&self) -> (Envoy, Service) {
+        let service = self.setup.start_service(&self.redis, self.postgres.as_ref()).await;
+        (self.setup.start_envoy(&self.app, &service).await, service)
+    }
+
+    /// Delivers new filter JSON through xDS, and says whether Envoy took it.
+    pub async fn reload(&self, filter: Value) -> bool {
+        self.envoy.reload(&complete(filter)).await
+    }
+
+    /// Runs a `weir` command against this stack's stores.
+    pub async fn try_weir(&self, arguments: &[&str]) -> Output {
+        let mut command = tokio::process::Command::new(tools::weir());
+        command
+            .args(arguments)
+            .env("WEIR_NAMESPACE", NAMESPACE)
+            .env("WEIR_REDIS", self.redis.url());
+        command.envs(self.postgres.iter().map(|postgres| ("WEIR_POSTGRES", postgres.url())));
+        command.output().await.unwrap()
+    }
+
+    /// The `--json` output of a command, given as words, that must succeed.
+    pub async fn weir(&self, words: &str) -> Value {
+        let output = self.try_weir(&words.split(' ').chain(["--json"]).collect::<Vec<_>>()).await;
+        assert!(
+            output.status.success(),
+            "weir {words}: {}",
+            String::from_utf8_lossy(&output.stderr)
+        );
+        serde_json::from_slice(&output.stdout).unwrap()
+    }
+
+    /// Waits until Weir itself refuses this path, which shows that its bloom is ready.
+    pub async fn until_refused(&self, path: &str) {
+        eventually("the bloom is ready", async || {
+            self.get(path).await.outcome() == "404 not_found"
+        })
+        .await;
+    }
+}
+
+/// A stack is called through its Envoy.
+impl Deref for Stack {
+    type Target = Client;
+
+    fn deref(&self) -> &Client {
+        &self.envoy.client
+    }
+}

@@ -1,0 +1,33 @@
+//! Finds the programs under test, and the pinned tools.
+
+use std::{
+    env,
+    path::{Path, PathBuf},
+};
+
+pub fn repository() -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).parent().unwrap().to_owned()
+}
+
+/// The file that `variable` names, or else the one at `usual` in the repository.
+fn find(variable: &str, usual: &str) -> PathBuf {
+    let path = repository().join(env::var_os(variable).unwrap_or(usual.into()));
+    assert!(path.exists(), "{} is missing; run `make build`, or set {variable}", path.display());
+    path
+}
+
+pub fn weir() -> PathBuf {
+    find("WEIR_TEST_BINARY", "dist/weir")
+}
+
+pub fn module() -> PathBuf {
+    find("WEIR_TEST_MODULE", "dist/weir.wasm")
+}
+
+/// A pinned tool. A variable such as `WEIR_TEST_ENVOY` or `WEIR_TEST_REDIS_SERVER` picks another.
+pub fn tool(name: &str) -> PathBuf {
+    find(
+        &format!("WEIR_TEST_{}", name.to_uppercase().replace('-', "_")),
+        &format!(".tools/bin/{name}"),
+    )
+}
