@@ -12,7 +12,6 @@ dependencies:
   - nodejs=22
   - redis-server=8.8.0
   - postgresql=18
-  - prometheus=2.34
   - kustomize=5
   - wrk
   - python=3.12
