@@ -4,6 +4,7 @@
 //! side and may break whatever they like. A missing tool is a failure, never a skip.
 
 mod app;
+pub mod chaos;
 mod client;
 mod envoy;
 pub mod grpc;
@@ -15,6 +16,7 @@ mod service;
 pub mod shop;
 mod stack;
 pub mod tools;
+pub mod traffic;
 
 use std::time::{Duration, Instant};
 

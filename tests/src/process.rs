@@ -78,6 +78,12 @@ impl Process {
         [id].into_iter().chain(children.split_whitespace().flat_map(str::parse::<u32>)).collect()
     }
 
+    pub fn resident_bytes(&self) -> u64 {
+        let status = fs::read_to_string(format!("/proc/{}/status", self.id())).unwrap();
+        let line = status.lines().find_map(|line| line.strip_prefix("VmRSS:")).unwrap();
+        line.trim_end_matches("kB").trim().parse::<u64>().unwrap() << 10
+    }
+
     fn signal_all(&self, signal: Signal) {
         self.ids().into_iter().for_each(|id| _ = kill(Pid::from_raw(id as i32), signal));
     }

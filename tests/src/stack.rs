@@ -1,6 +1,10 @@
 //! The whole product for one test: Envoy, the service, the stores and the application.
 
-use std::{ops::Deref, process::Output, sync::Arc};
+use std::{
+    ops::Deref,
+    process::{Command, Output},
+    sync::Arc,
+};
 
 use serde_json::{Value, json};
 
@@ -16,6 +20,7 @@ pub struct Setup {
     filter: Value,
     postgres: bool,
     service_arguments: Vec<String>,
+    environment: Vec<(String, String)>,
     edits: Vec<Edit>,
 }
 
@@ -46,6 +51,7 @@ impl Setup {
             filter: complete(filter),
             postgres: false,
             service_arguments: Vec::new(),
+            environment: Vec::new(),
             edits: Vec::new(),
         }
     }
@@ -60,23 +66,43 @@ impl Setup {
         self
     }
 
+    /// A variable for the service and for commands. `WEIR_REDIS` and `WEIR_POSTGRES` replace the
+    /// stores' own URLs.
+    pub fn variable(mut self, name: &str, value: impl Into<String>) -> Self {
+        self.environment.push((name.to_owned(), value.into()));
+        self
+    }
+
     pub fn envoy(mut self, edit: impl Fn(&mut Bootstrap) + Send + Sync + 'static) -> Self {
         self.edits.push(Arc::new(edit));
         self
     }
 
     pub async fn start(self) -> Stack {
-        let (redis, app) = (Redis::start().await, App::start().await);
         let postgres = if self.postgres { Some(Postgres::start().await) } else { None };
+        self.start_on(Redis::start().await, postgres).await
+    }
+
+    /// With stores that the test has set up itself.
+    pub async fn start_on(self, redis: Redis, postgres: Option<Postgres>) -> Stack {
+        let app = App::start().await;
         let service = self.start_service(&redis, postgres.as_ref()).await;
         let envoy = self.start_envoy(&app, &service).await;
         Stack { envoy, service, redis, postgres, app, setup: self }
     }
 
     async fn start_service(&self, redis: &Redis, postgres: Option<&Postgres>) -> Service {
-        let mut arguments = vec![format!("--redis={}", redis.url())];
-        arguments.extend(postgres.map(|postgres| format!("--postgres={}", postgres.url())));
-        Service::start(&[arguments, self.service_arguments.clone()].concat()).await
+        let mut command = self.weir(redis, postgres);
+        command.arg("serve").args(&self.service_arguments);
+        Service::start_command(command).await
+    }
+
+    fn weir(&self, redis: &Redis, postgres: Option<&Postgres>) -> Command {
+        let mut command = Command::new(tools::weir());
+        command.env("WEIR_REDIS", redis.url());
+        command.envs(postgres.map(|postgres| ("WEIR_POSTGRES", postgres.url())));
+        command.envs(self.environment.clone());
+        command
     }
 
     /// An Envoy before this application, which calls this service.
@@ -114,13 +140,9 @@ impl Stack {
 
     /// Runs a `weir` command against this stack's stores.
     pub async fn try_weir(&self, arguments: &[&str]) -> Output {
-        let mut command = tokio::process::Command::new(tools::weir());
-        command
-            .args(arguments)
-            .env("WEIR_NAMESPACE", NAMESPACE)
-            .env("WEIR_REDIS", self.redis.url());
-        command.envs(self.postgres.iter().map(|postgres| ("WEIR_POSTGRES", postgres.url())));
-        command.output().await.unwrap()
+        let mut command = self.setup.weir(&self.redis, self.postgres.as_ref());
+        command.args(arguments).env("WEIR_NAMESPACE", NAMESPACE);
+        tokio::process::Command::from(command).output().await.unwrap()
     }
 
     /// The `--json` output of a command, given as words, that must succeed.

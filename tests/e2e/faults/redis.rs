@@ -1,0 +1,114 @@
+//! Redis dies, hangs, fills up, is demoted, or turns Weir away.
+
+use std::net::SocketAddr;
+
+use tokio::{
+    io::copy_bidirectional,
+    net::{TcpListener, TcpStream},
+    sync::watch,
+};
+use weir_tests::{
+    Postgres, Redis, Setup, Stack, eventually, free_address,
+    traffic::{Allowances, Kind, Traffic},
+};
+
+use super::{ITEMS_ARE_SERVED, LIMITS_REFUSE, filter, under_load};
+
+/// Only limits need Redis. The failures must show in the service's metrics.
+async fn goes_on_without_redis(stack: &Stack, traffic: &Traffic) {
+    let others = [(Kind::Order, "201"), (Kind::Order, "201 replayed"), ITEMS_ARE_SERVED];
+    traffic.sees(&[LIMITS_REFUSE]).await;
+    traffic.sees(&others).await;
+    traffic.sees(&[(Kind::NoItem, "404 not_found")]).await;
+    assert!(stack.envoy.counter("limit__device__fallback").await > 0);
+}
+
+async fn store_failures(stack: &Stack) -> f64 {
+    stack.service.metric(r#"weir_store_failures_total{kind="limits"}"#).await
+}
+
+#[tokio::test]
+async fn a_redis_that_comes_back_empty_refills_quotas_and_forgets_no_key() {
+    let (stack, traffic) = under_load().await;
+    stack.redis.process.kill();
+    goes_on_without_redis(&stack, &traffic).await;
+    assert!(store_failures(&stack).await > 0.0);
+    stack.redis.restart().await;
+    traffic.judge_with(Allowances { refills: 1, ..Allowances::default() }).await;
+}
+
+#[tokio::test]
+async fn a_redis_that_never_answers_stops_only_limits() {
+    let (stack, traffic) = under_load().await;
+    stack.redis.process.freeze();
+    goes_on_without_redis(&stack, &traffic).await;
+    stack.redis.process.thaw();
+    traffic.judge().await;
+}
+
+#[tokio::test]
+async fn a_redis_out_of_memory_stops_only_limits() {
+    let (stack, traffic) = under_load().await;
+    stack.redis.run::<()>(&["CONFIG", "SET", "maxmemory", "1"]).await;
+    goes_on_without_redis(&stack, &traffic).await;
+    assert!(store_failures(&stack).await > 0.0);
+    stack.redis.run::<()>(&["CONFIG", "SET", "maxmemory", "0"]).await;
+    traffic.judge().await;
+}
+
+#[tokio::test]
+async fn a_wrong_password_is_reported_and_tried_again() {
+    let redis = Redis::start_with(&["--user", "weir", "on", ">hunter2", "~*", "+@all"]).await;
+    let url = format!("redis://weir:hunter2@{}", redis.address);
+    let setup = Setup::new(filter()).variable("WEIR_REDIS", url);
+    let stack = setup.start_on(redis, Some(Postgres::start().await)).await;
+    let traffic = Traffic::start(&stack).await;
+
+    stack.redis.run::<()>(&["ACL", "SETUSER", "weir", "resetpass", ">other"]).await;
+    stack.redis.run::<()>(&["CLIENT", "KILL", "USER", "weir"]).await;
+    goes_on_without_redis(&stack, &traffic).await;
+    assert!(store_failures(&stack).await > 0.0);
+    stack.service.process.logs("WRONGPASS").await;
+    assert!(!stack.service.process.log().contains("hunter2"));
+
+    stack.redis.run::<()>(&["ACL", "SETUSER", "weir", ">hunter2"]).await;
+    traffic.judge().await;
+}
+
+/// An address that leads new connections to the current primary, as a managed Redis's does.
+async fn endpoint(primary: watch::Receiver<SocketAddr>) -> SocketAddr {
+    let address = free_address();
+    let listener = TcpListener::bind(address).await.unwrap();
+    tokio::spawn(async move {
+        while let Ok((mut client, _)) = listener.accept().await {
+            let primary = *primary.borrow();
+            tokio::spawn(async move {
+                copy_bidirectional(&mut client, &mut TcpStream::connect(primary).await?).await
+            });
+        }
+    });
+    address
+}
+
+#[tokio::test]
+async fn a_redis_demoted_with_its_sockets_open_is_left_for_the_new_primary() {
+    let old = Redis::start_with(&["--repl-diskless-sync-delay", "0"]).await;
+    let (ip, port) = (old.address.ip().to_string(), old.address.port().to_string());
+    let new = Redis::start_with(&["--replicaof", &ip, &port, "--replica-announce-ip", &ip]).await;
+    let primary = watch::Sender::new(old.address);
+    let url = format!("redis://{}", endpoint(primary.subscribe()).await);
+    let setup = Setup::new(filter()).variable("WEIR_REDIS", url);
+    let stack = setup.start_on(old, Some(Postgres::start().await)).await;
+    let traffic = Traffic::start(&stack).await;
+
+    // FAILOVER waits for the replica to catch up, so nothing is lost.
+    eventually("the failover starts", async || {
+        stack.redis.try_run::<()>(&["FAILOVER"]).await.is_ok()
+    })
+    .await;
+    traffic.sees(&[LIMITS_REFUSE]).await;
+    stack.service.process.logs("read only").await;
+    assert!(store_failures(&stack).await > 0.0);
+    primary.send_replace(new.address);
+    traffic.judge().await;
+}
