@@ -1,10 +1,16 @@
 //! One shared connection to Redis, made again whenever it goes bad.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    sync::{Arc, Mutex, MutexGuard, PoisonError},
+    time::Duration,
+};
 
-use redis::{Cmd, FromRedisValue, Pipeline, RedisError, RedisResult, ToRedisArgs, Value};
+use futures_util::{
+    FutureExt,
+    future::{BoxFuture, Shared},
+};
+use redis::{Arg, Cmd, FromRedisValue, Pipeline, RedisError, RedisResult, ToRedisArgs, Value};
 use serde::{Serialize, de::DeserializeOwned};
-use tokio::sync::Mutex;
 
 use super::redis_topology::{Connection, Topology};
 use crate::{Error, Result, grouped::in_groups};
@@ -14,9 +20,12 @@ const TIMEOUT: Duration = Duration::from_secs(3);
 /// Standalone Redis or Valkey, a Sentinel group, or a Cluster. Clones share one connection.
 #[derive(Clone)]
 pub struct Redis {
-    topology: Topology,
-    connection: Arc<Mutex<Option<Arc<Connection>>>>,
+    topology: Arc<Topology>,
+    connection: Arc<Mutex<Option<Connecting>>>,
 }
+
+/// Everyone waits on the same attempt, so a slow one finishes however many are queued behind it.
+type Connecting = Shared<BoxFuture<'static, Result<Connection>>>;
 
 pub(crate) struct Script {
     source: &'static str,
@@ -43,7 +52,7 @@ impl Redis {
     /// also as `rediss`. It connects on first use.
     pub fn new(url: &str) -> Result<Self> {
         super::tls_provider();
-        Ok(Self { topology: Topology::parse(url)?, connection: Arc::default() })
+        Ok(Self { topology: Topology::parse(url)?.into(), connection: Arc::default() })
     }
 
     /// The same Redis over a connection of its own, so that large values delay nobody else.
@@ -70,16 +79,20 @@ impl Redis {
     }
 
     pub(crate) fn is_cluster(&self) -> bool {
-        matches!(self.topology, Topology::Cluster(_))
+        matches!(*self.topology, Topology::Cluster(_))
     }
 
     pub(crate) async fn run<T: FromRedisValue>(&self, command: &Cmd) -> Result<T> {
-        parse(self.send(|mut connection| async move { connection.command(command).await }).await?)
+        let command = command.clone();
+        parse(self.send(|mut connection| async move { connection.command(&command).await }).await?)
     }
 
     /// All of the pipeline's keys must be in one slot.
     pub(crate) async fn run_all<T: FromRedisValue>(&self, pipeline: &Pipeline) -> Result<T> {
-        parse(self.send(|mut connection| async move { connection.pipeline(pipeline).await }).await?)
+        let pipeline = pipeline.clone();
+        parse(
+            self.send(|mut connection| async move { connection.pipeline(&pipeline).await }).await?,
+        )
     }
 
     /// The values of a hash. One that this release cannot read is left out.
@@ -94,15 +107,12 @@ impl Redis {
         keys: &[impl ToRedisArgs + Sync],
         arguments: impl ToRedisArgs + Sync,
     ) -> Result<T> {
-        let command = |name: &str, script: &str| {
-            let mut command = redis::cmd(name);
-            command.arg(script).arg(keys.len()).arg(keys).arg(&arguments);
-            command
-        };
-        let reply = self.send(|mut connection| async move {
-            match connection.command(&command("EVALSHA", &script.hash)).await {
+        let (source, mut by_hash) = (script.source, redis::cmd("EVALSHA"));
+        by_hash.arg(&script.hash).arg(keys.len()).arg(keys).arg(&arguments);
+        let reply = self.send(move |mut connection| async move {
+            match connection.command(&by_hash).await {
                 Err(error) if error.code() == Some("NOSCRIPT") => {
-                    connection.command(&command("EVAL", script.source)).await
+                    connection.command(&with_source(&by_hash, source)).await
                 }
                 reply => reply,
             }
@@ -124,33 +134,58 @@ impl Redis {
         in_groups(items, slot, |_, group| run(group)).await
     }
 
+    /// The call runs as a task of its own. A filter gives up long before [`TIMEOUT`], and if that
+    /// cancelled the wait, a connection that has fallen silent would never be found out.
+    ///
     /// A command that may have been applied is never sent again here.
-    async fn send<F>(&self, call: impl FnOnce(Connection) -> F) -> Result<Value>
+    async fn send<F>(&self, call: impl FnOnce(Connection) -> F + Send + 'static) -> Result<Value>
     where
-        F: Future<Output = RedisResult<Value>>,
+        F: Future<Output = RedisResult<Value>> + Send,
     {
-        let mut used = None;
-        let attempt = async { call((**used.insert(self.connect().await?)).clone()).await };
-        let error = match tokio::time::timeout(TIMEOUT, attempt).await {
-            Ok(Ok(value)) => return Ok(value),
-            Ok(Err(error)) if !calls_for_a_new_connection(&error) => return Err(error.into()),
-            Ok(Err(error)) => error.into(),
-            Err(_) => Error::Redis(format!("no answer within {TIMEOUT:?}")),
-        };
-        // A lock that is taken means that a new connection is being made, or soon another failure.
-        if let Some((mut current, used)) = self.connection.try_lock().ok().zip(used) {
-            current.take_if(|current| Arc::ptr_eq(current, &used));
-        }
-        Err(error)
+        let redis = self.clone();
+        let task = tokio::spawn(async move {
+            let used = redis.connect();
+            let attempt = async {
+                match in_time(call(used.clone().await?)).await? {
+                    Err(error) if calls_for_a_new_connection(&error) => Err(Error::from(error)),
+                    reply => Ok(reply),
+                }
+            };
+            let discard =
+                |_: &Error| drop(redis.current().take_if(|current| current.ptr_eq(&used)));
+            Ok(attempt.await.inspect_err(discard)??)
+        });
+        task.await.map_err(|error| Error::Redis(error.to_string()))?
     }
 
-    async fn connect(&self) -> RedisResult<Arc<Connection>> {
-        let mut current = self.connection.lock().await;
-        match &*current {
-            Some(connection) => Ok(connection.clone()),
-            None => Ok(current.insert(Arc::new(self.topology.connect().await?)).clone()),
+    fn connect(&self) -> Connecting {
+        let begin = || {
+            let topology = self.topology.clone();
+            async move { Ok(in_time(topology.connect()).await??) }.boxed().shared()
+        };
+        self.current().get_or_insert_with(begin).clone()
+    }
+
+    fn current(&self) -> MutexGuard<'_, Option<Connecting>> {
+        self.connection.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+async fn in_time<T>(reply: impl Future<Output = T>) -> Result<T> {
+    let reply = tokio::time::timeout(TIMEOUT, reply).await;
+    reply.map_err(|_| Error::Redis(format!("no answer within {TIMEOUT:?}")))
+}
+
+/// The `EVAL` that does what this `EVALSHA` would have.
+fn with_source(by_hash: &Cmd, source: &str) -> Cmd {
+    let mut command = redis::cmd("EVAL");
+    command.arg(source);
+    for argument in by_hash.args_iter().skip(2) {
+        if let Arg::Simple(bytes) = argument {
+            command.arg(bytes);
         }
     }
+    command
 }
 
 /// After a failover the socket may stay open, but lead to a replica.

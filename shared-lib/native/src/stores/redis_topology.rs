@@ -16,7 +16,6 @@ use crate::{Error, Result};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(1);
 
-#[derive(Clone)]
 pub enum Topology {
     Standalone(Box<ConnectionInfo>),
     Sentinel { sentinels: Vec<ConnectionInfo>, master: String, login: Box<ConnectionInfo> },
@@ -86,6 +85,7 @@ impl Topology {
             }
             Self::Cluster(nodes) => {
                 // Enough retries to follow a slot that moves, and soon enough to be of use.
+                // This client also resends after a broken socket, which can charge a limit twice.
                 let cluster = ClusterClientBuilder::new(nodes.clone())
                     .connection_timeout(CONNECT_TIMEOUT)
                     .tcp_settings(TcpSettings::default().set_nodelay(true))
