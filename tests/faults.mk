@@ -1,1 +1,32 @@
 # The long and the wide runs.
+
+.PHONY: chaos soak test-valkey test-pgbouncer fault-runs
+
+DEBUG_WEIR := WEIR_TEST_BINARY=target/debug/weir
+
+fault-runs: module
+	$(CARGO) build --locked --workspace --exclude weir-filter --all-targets
+
+# 100,000 keyed requests while every part is killed at random. `SEED=7` repeats a run's faults.
+chaos: fault-runs
+	$(DEBUG_WEIR) target/debug/examples/chaos $(SEED)
+
+soak: fault-runs
+	$(DEBUG_WEIR) target/debug/examples/soak
+
+# Every topology, and every fault of Redis, with Valkey in its place.
+test-valkey: fault-runs .tools/valkey/bin/valkey-server
+	$(DEBUG_WEIR) WEIR_TEST_REDIS_SERVER=.tools/valkey/bin/valkey-server \
+		$(CARGO) nextest run --locked --workspace --exclude weir-filter faults::topologies faults::redis
+
+.tools/valkey/bin/valkey-server: tests/valkey.yml .tools/installed
+	rm -rf .tools/valkey
+	"$(CONDA)" env create --quiet --yes --prefix "$(TOOLS)/valkey" --file $<
+	touch $@
+
+# conda-forge has no PgBouncer, so this takes the system's.
+PGBOUNCER ?= $(shell PATH="$$PATH:/usr/sbin" command -v pgbouncer)
+
+test-pgbouncer: fault-runs
+	$(if $(PGBOUNCER),,$(error install pgbouncer, or set PGBOUNCER to its path))
+	$(DEBUG_WEIR) WEIR_TEST_PGBOUNCER="$(PGBOUNCER)" target/debug/examples/pgbouncer

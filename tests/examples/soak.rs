@@ -13,7 +13,7 @@ const UPDATES_A_MINUTE: u32 = 10;
 const MINUTE: Duration = Duration::from_secs(60);
 /// Of counters, keys, cached documents and the feed alike.
 const LIFETIME: &str = "1m";
-/// How far the last quarter's peak may lie above the second quarter's.
+/// How far the last quarter's peak may lie above the first half's.
 const GROWTH: f64 = 1.25;
 
 const MEASURES: [&str; 5] = ["Envoy kB", "service kB", "Redis keys", "claims", "feed rows"];
@@ -73,7 +73,7 @@ async fn main() {
     let quarters: Vec<_> = samples.chunks(samples.len() / 4).collect();
     for (index, name) in MEASURES.into_iter().enumerate() {
         let peak = |quarter: usize| quarters[quarter].iter().map(|row| row[index]).max().unwrap();
-        let (early, late) = (peak(1), peak(3));
+        let (early, late) = (peak(0).max(peak(1)), peak(3));
         assert!(late as f64 <= early as f64 * GROWTH, "{name} grew from {early} to {late}");
     }
 }

@@ -15,6 +15,7 @@ mod redis;
 mod service;
 pub mod shop;
 mod stack;
+pub mod suite;
 pub mod tools;
 pub mod traffic;
 
@@ -24,7 +25,7 @@ pub use app::{App, Received, Reply};
 pub use client::{Call, Client, Response};
 pub use envoy::{Bootstrap, Envoy};
 pub use futures_util::future::join_all;
-pub use postgres::Postgres;
+pub use postgres::{Postgres, unprivileged};
 pub use process::{Process, free_address};
 pub use redis::Redis;
 pub use serde_json::{Value, json};

@@ -3,7 +3,10 @@
 use std::{
     fs,
     net::SocketAddr,
-    os::unix::{fs::PermissionsExt, process::CommandExt},
+    os::unix::{
+        fs::{MetadataExt, PermissionsExt, chown},
+        process::CommandExt,
+    },
     path::Path,
     process::Command,
 };
@@ -93,6 +96,15 @@ impl Postgres {
             }
         })
         .await;
+    }
+
+    /// Writes a file in the data directory that only the server's user can read.
+    pub fn write_file(&self, name: &str, text: &str) {
+        let data = self.directory.path().join("data");
+        let (file, owner) = (data.join(name), fs::metadata(data).unwrap().uid());
+        fs::write(&file, text).unwrap();
+        fs::set_permissions(&file, fs::Permissions::from_mode(0o600)).unwrap();
+        chown(file, Some(owner), None).unwrap();
     }
 
     async fn until_ready(&self) {

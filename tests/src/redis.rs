@@ -10,6 +10,7 @@ use crate::{Process, free_address, tools::tool};
 pub struct Redis {
     pub process: Process,
     pub address: SocketAddr,
+    login: String,
     _directory: TempDir,
 }
 
@@ -19,12 +20,25 @@ impl Redis {
     }
 
     pub async fn start_with(arguments: &[&str]) -> Self {
+        Self::launch("", None, arguments).await
+    }
+
+    /// From a config file, which a Sentinel needs, and with a password on the default user.
+    pub async fn start_locked(config: &str, password: &str, arguments: &[&str]) -> Self {
+        Self::launch(&format!("requirepass {password}\n{config}"), Some(password), arguments).await
+    }
+
+    async fn launch(config: &str, password: Option<&str>, arguments: &[&str]) -> Self {
         let (address, directory) = (free_address(), TempDir::new().unwrap());
+        let file = directory.path().join("redis.conf");
+        std::fs::write(&file, config).unwrap();
         let mut command = Command::new(tool("redis-server"));
+        command.arg(file);
         command.args(["--bind", &address.ip().to_string(), "--port", &address.port().to_string()]);
         command.args(["--save", ""]).args(arguments).current_dir(&directory);
         let process = Process::spawn("redis", command, directory.path().join("log"));
-        let redis = Self { process, address, _directory: directory };
+        let login = password.map(|password| format!(":{password}@")).unwrap_or_default();
+        let redis = Self { process, address, login, _directory: directory };
         redis.until_ready().await;
         redis
     }
@@ -43,7 +57,7 @@ impl Redis {
     }
 
     pub fn url(&self) -> String {
-        format!("redis://{}", self.address)
+        format!("redis://{}{}", self.login, self.address)
     }
 
     /// For the library under test.

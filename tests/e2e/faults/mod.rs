@@ -7,6 +7,7 @@ mod proxy;
 mod redis;
 mod replies;
 mod service;
+mod topologies;
 
 use weir_tests::{
     Call, Client, Stack, chaos, eventually,

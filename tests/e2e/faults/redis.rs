@@ -8,7 +8,7 @@ use tokio::{
     sync::watch,
 };
 use weir_tests::{
-    Postgres, Redis, Setup, Stack, eventually, free_address,
+    Postgres, Redis, Setup, Stack, eventually, free_address, json,
     traffic::{Allowances, Kind, Traffic},
 };
 
@@ -111,4 +111,33 @@ async fn a_redis_demoted_with_its_sockets_open_is_left_for_the_new_primary() {
     assert!(store_failures(&stack).await > 0.0);
     primary.send_replace(new.address);
     traffic.judge().await;
+}
+
+#[tokio::test]
+async fn a_redis_that_falls_silent_is_left_although_the_filter_always_gives_up_first() {
+    let (old, new) = (Redis::start().await, Redis::start().await);
+    let primary = watch::Sender::new(old.address);
+    let url = format!("redis://{}", endpoint(primary.subscribe()).await);
+    // Limits alone, so that no patient background work notices the silence.
+    let filter = filter();
+    let filter =
+        json!({ "service": filter["service"], "limits": filter["limits"], "on_outage": "deny" });
+    let stack = Setup::new(filter).variable("WEIR_REDIS", url).start_on(old, None).await;
+    let mut device = 0;
+    let mut until_a_reading_passes = async || {
+        eventually("a reading passes", async || {
+            device += 1;
+            stack.get("/readings").header("x-device", device.to_string()).await.status == 200
+        })
+        .await;
+    };
+    until_a_reading_passes().await;
+    // From here on the service has nothing of its own to publish.
+    eventually("the limit is published", async || {
+        stack.redis.run(&["EXISTS", "weir:{shop}:top"]).await
+    })
+    .await;
+    stack.redis.process.freeze();
+    primary.send_replace(new.address);
+    until_a_reading_passes().await;
 }
