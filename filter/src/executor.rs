@@ -63,9 +63,13 @@ impl Executor {
         }
     }
 
-    pub fn run_ready(&self) {
+    /// Polls tasks that are ready, but only as many of streams as `turns` has left.
+    pub fn run_ready(&self, turns: &mut usize) {
         let next = || self.ready.lock().ok()?.pop_front();
-        while let Some(id) = next() {
+        while *turns > 0
+            && let Some(id) = next()
+        {
+            *turns -= usize::from(id <= TaskId::from(ContextId::MAX));
             self.poll(id);
         }
     }

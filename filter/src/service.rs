@@ -246,8 +246,11 @@ impl Worker {
         match self.callouts.call(call).await {
             Ok(reply) if reply.status == 200 => Ok(reply.body),
             Ok(reply) => {
-                let text = reply.body.get(..300).unwrap_or(&reply.body).escape_ascii();
-                Err((Unanswered::Failed, format!("{} {text}", reply.status)))
+                let text = String::from_utf8_lossy(reply.body.get(..300).unwrap_or(&reply.body));
+                Err((
+                    Unanswered::Failed,
+                    format!("{} {}", reply.status, text.replace(char::is_control, " ")),
+                ))
             }
             Err(Failure::Reset) => Err((Unanswered::Failed, "the call was reset".to_owned())),
             Err(Failure::NotSent) => {

@@ -28,6 +28,8 @@ pub async fn read<'c>(exchange: &mut Exchange<'c>) -> Tags<'c> {
         tags.add_device(config, &device);
     }
 
+    tags.add_stand_in(config, exchange);
+
     for (name, rule) in &config.tags {
         let tag = tags.get(name);
         worker.metrics.count("tag", name, if tag.is_some() { "found" } else { "missing" });

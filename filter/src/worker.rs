@@ -22,6 +22,9 @@ use crate::{
 };
 
 const TICK: Micros = 10 * MILLISECOND;
+/// Envoy sends each local reply of a callback from within the one before it, so a few hundred would
+/// overflow the VM's stack.
+const STREAMS_PER_CALLBACK: usize = 48;
 const WARN_AGAIN_AFTER: Micros = 10 * SECOND;
 
 pub struct Worker {
@@ -90,7 +93,7 @@ impl Worker {
         self.executor.poll(stream.into());
     }
 
-    /// Ends a stream's callback: asks for a root callback if there is work that only it may do.
+    /// Ends a callback: asks for a root callback if there is work that only it may do.
     pub fn wake_if_needed(&self) {
         let has_work =
             || self.executor.has_ready() || self.lanes.can_send() || self.callouts.has_unsent();
@@ -101,14 +104,15 @@ impl Worker {
         self.start_ticking();
     }
 
-    /// Ends a root callback: does all that can be done.
+    /// Ends a root callback: does what can be done, and asks for another callback for the rest.
     pub fn run(self: &Rc<Self>) {
+        let mut turns = STREAMS_PER_CALLBACK;
         loop {
-            self.executor.run_ready();
+            self.executor.run_ready(&mut turns);
             self.send_batches();
             self.callouts.send();
-            if !self.executor.has_ready() {
-                return self.start_ticking();
+            if turns == 0 || !self.executor.has_ready() {
+                return self.wake_if_needed();
             }
         }
     }
@@ -132,7 +136,8 @@ impl Worker {
     }
 
     fn needs_ticks(&self) -> bool {
-        !self.timers.is_empty() || self.metrics.is_dirty()
+        // Ready tasks too, because the doorbell no longer reaches a VM that is being replaced.
+        !self.timers.is_empty() || self.metrics.is_dirty() || self.executor.has_ready()
     }
 
     fn start_ticking(&self) {

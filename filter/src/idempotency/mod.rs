@@ -34,6 +34,8 @@ pub struct Guard<'c> {
     /// Or why the request is refused before its body is read.
     caller: Result<Caller, Refusal>,
     enforced: bool,
+    /// A gRPC call with no key passes if it streams, and only its body will tell.
+    passes_if_stream: bool,
 }
 
 /// A request that has a key.
@@ -58,26 +60,21 @@ impl<'c> Guard<'c> {
             rule.enforce.includes(|| caller.as_ref().map_or_else(|_| nobody(), |c| c.digest));
         let caller = match written {
             Err(malformed) => Err(malformed),
-            // A gRPC call with no key may be a stream, which passes. Only its body will tell.
-            Ok(_) if keyless && !request.is_grpc() => {
-                caller.and(Err(Identity::missing_header(rule)))
-            }
+            Ok(_) if keyless => caller.and(Err(Identity::missing_header(rule))),
             Ok(_) => caller,
         };
-        Some(Self { rule, caller, enforced })
+        Some(Self { rule, caller, enforced, passes_if_stream: keyless && request.is_grpc() })
     }
 
     pub fn body_needed(&self) -> Option<usize> {
-        (self.enforced && self.caller.is_ok()).then_some(self.rule.max_body.0)
+        let is_read = self.caller.is_ok() || self.passes_if_stream;
+        (self.enforced && is_read).then_some(self.rule.max_body.0)
     }
 
     pub async fn run(self, exchange: &mut Exchange<'c>) {
-        exchange.worker.metrics.add(
-            "idempotency",
-            &self.rule.name,
-            Reason::OutcomeUnknown.name(),
-            0,
-        );
+        for rare in [Reason::OutcomeUnknown.name(), "lost"] {
+            exchange.worker.metrics.add("idempotency", &self.rule.name, rare, 0);
+        }
         let outcome = if self.enforced {
             self.enforce(exchange).await.unwrap_or_else(|refusal| {
                 exchange.refuse(&refusal);
@@ -140,6 +137,9 @@ impl<'c> Guard<'c> {
 
     /// Reads the body. `None` for a request that may pass with no key.
     async fn identify(&self, exchange: &Exchange<'c>) -> Result<Option<Keyed>, Refusal> {
+        if self.passes_if_stream && body::arrive(exchange, self.rule).await? == Shape::Stream {
+            return Ok(None);
+        }
         let (rule, caller) = (self.rule, self.caller.as_ref().map_err(Clone::clone)?);
         let shape = body::arrive(exchange, rule).await?;
         let identity =

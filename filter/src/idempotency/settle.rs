@@ -28,6 +28,11 @@ pub fn later(worker: &Rc<Worker>, claim: Claim, outcome: Option<Outcome>) {
         answer.take_if(|_| worker.settling.0.get() > BUDGET_BYTES / 2);
         bytes += answer.as_ref().map_or(0, Vec::len);
     }
+    // An outage adds a release for each refused request. The later ones try less often, so that
+    // together they are no flood.
+    let waiting = (worker.settling.0.get() / TASK_BYTES) as Micros;
+    let crowding = if outcome == Outcome::Release { waiting * 4 * MILLISECOND } else { 0 };
+    let longest_pause = crowding.max(SECOND / 2);
     worker.settling.0.update(|held| held + bytes);
 
     let lane = match claim.store {
@@ -40,7 +45,7 @@ pub fn later(worker: &Rc<Worker>, claim: Claim, outcome: Option<Outcome>) {
         // The owner token makes it safe to send again.
         while own.ask(lane, &settle).await.is_err() && host::now() < give_up {
             own.timers.sleep(pause).await;
-            pause = (pause * 2).min(SECOND / 2);
+            pause = (pause * 2).min(longest_pause);
         }
         own.settling.0.update(|held| held - bytes);
     });

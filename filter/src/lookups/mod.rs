@@ -81,7 +81,10 @@ impl<'c> Guard<'c> {
                 count(layer);
                 return self.refuse(exchange);
             }
-            Known::Absent(_) => count("would_refuse"),
+            Known::Absent(_) => {
+                worker.metrics.add("lookup", &rule.name, "wrongly_absent", 0);
+                count("would_refuse");
+            }
             Known::Maybe => count("maybe"),
             Known::Nothing if rule.bloom.is_some() => count("not_ready"),
             Known::Nothing => {}
@@ -160,7 +163,8 @@ impl<'c> Guard<'c> {
     fn refuse(&self, exchange: &Exchange) {
         let answer = match &self.rule.not_found {
             None => {
-                return exchange.refuse(&Reason::NotFound.because("There is nothing with this id."));
+                return exchange
+                    .refuse(&Reason::NotFound.because("There is nothing with this id."));
             }
             Some(own) if exchange.request.is_grpc() => {
                 grpc::status(grpc::Code::NotFound, &own.body)

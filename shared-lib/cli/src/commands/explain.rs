@@ -78,6 +78,8 @@ pub fn run(args: &Args, output: Output) -> Result<()> {
         tags.add_device(&config, &Device { id, tags: groups, online });
     }
 
+    tags.add_stand_in(&config, args);
+
     let shown = |name: &weir::Name| (name.to_string(), tags.get(name).map(|tag| tag.label().value));
     let lookup = lookups::rule_for(&config, &request, &tags).map(|rule| {
         let id =

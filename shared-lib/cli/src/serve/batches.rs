@@ -70,8 +70,8 @@ fn route<O, F>(
     answer: impl Fn(Batch<O>) -> F + Copy + Send + Sync + 'static,
 ) -> Router<Arc<Service>>
 where
-    O: Operation + Send + 'static,
-    F: Future<Output = Vec<Result<O::Reply>>> + Send,
+    O: Operation<Reply: Send> + Send + 'static,
+    F: Future<Output = Vec<Result<O::Reply>>> + Send + 'static,
 {
     let kind = O::PATH.rsplit('/').next().unwrap_or_default();
     let handler = move |State(service), client: Client, headers: HeaderMap, body: Bytes| async move {
@@ -85,9 +85,17 @@ where
         metrics::histogram!("weir_batch_size", "kind" => kind).record(operations.len() as f64);
 
         let patience = Duration::from_micros(timeout / 10 * 9);
-        let replies = answer(Batch { service, namespace, operations, patience }).await;
-        metrics::histogram!("weir_batch_seconds", "kind" => kind).record(began.elapsed());
-        report_failures(kind, &replies);
+        let answering = answer(Batch { service, namespace, operations, patience });
+        // A task of its own outlives a filter that stops waiting, so a store that hangs is reported.
+        let replies = tokio::spawn(async move {
+            let replies = answering.await;
+            metrics::histogram!("weir_batch_seconds", "kind" => kind).record(began.elapsed());
+            report_failures(kind, &replies);
+            replies
+        });
+        let replies = replies
+            .await
+            .map_err(|_| Problem::new(StatusCode::INTERNAL_SERVER_ERROR, "the batch failed"))?;
         let frame = |reply: Result<O::Reply>| {
             reply.map_or_else(|e| Frame::Failed(e.to_string()), Frame::Reply)
         };

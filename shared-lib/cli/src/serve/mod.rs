@@ -82,11 +82,11 @@ pub async fn run(args: Args) -> Result<()> {
         args.listen
     );
 
-    let redis = args.redis.open()?;
+    let (redis, postgres) = (args.redis.open()?, args.ledger.postgres.open()?);
     let sources = args.sources.open(&args.ledger.postgres)?.into_iter().map(|(_, source)| source);
     let service = Arc::new(Service {
         access,
-        health: Health::new(redis.clone(), args.ledger.postgres.open()?)?,
+        health: Health::new(redis.clone(), postgres)?,
         limiter: Limiter::new(redis.clone()),
         idempotency: args.ledger.open(redis.separate())?,
         lookups: Lookups::new(redis.separate(), sources.collect(), args.feed_retention.duration()),

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use super::{
     Config, ConfigError, ConnectionFact, Cost, IdSource, IdempotencyRule, KeySource, Limit,
-    LookupRule, Match, Name, NotFound, OnMissing, Size, TagRule, TagSource,
+    LookupRule, Match, Name, NotFound, Size, TagRule, TagSource,
 };
 use crate::SECOND;
 
@@ -97,9 +97,7 @@ impl Checker<'_> {
         if let Cost::Tag { tag } = &limit.cost {
             self.tags(at, ".cost.tag", [tag])?;
         }
-        if limit.on_missing == OnMissing::Address && !limit.per.is_empty() {
-            self.tags(at, ".on_missing", [&Name("address".to_owned())])?;
-        }
+
         for name in &limit.replaces {
             let known = self.config.limits.iter().any(|other| other.name == *name);
             require(known, at, ".replaces", &format!("the name of a limit, found `{name}`"))?;

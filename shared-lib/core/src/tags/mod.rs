@@ -157,6 +157,17 @@ impl<'c> Tags<'c> {
         self.0.extend(value.map(|value| Tag { name, rule, value, issuer }));
     }
 
+    /// Adds the client's address if a limit may need it in place of a missing tag. Asking the proxy has
+    /// a cost, so this is not done for every request.
+    pub fn add_stand_in(&mut self, config: &Config, proxy: &impl Proxy) {
+        static ADDRESS: TagRule =
+            TagRule { source: TagSource::Connection(ConnectionFact::Address), forward: None };
+        let lacks_one = self.0.len() < config.tags.len();
+        if lacks_one && !config.limits.is_empty() && self.get("address").is_none() {
+            self.add("address", &ADDRESS, proxy.connection(ConnectionFact::Address), None);
+        }
+    }
+
     pub fn get(&self, name: &str) -> Option<&Tag<'c>> {
         self.0.iter().find(|tag| tag.name == name)
     }

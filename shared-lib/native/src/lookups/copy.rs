@@ -39,11 +39,12 @@ pub enum Read {
 }
 
 impl Copy {
-    /// Adds what is new since the cursor, and tells `on_change` of every id that was written.
+    /// Adds what is new since the cursor, and tells `on_change` of every id that was written and
+    /// whether it was added.
     pub async fn catch_up(
         &mut self,
         definition: &Definition,
-        mut on_change: impl FnMut(&str),
+        mut on_change: impl FnMut(&str, bool),
     ) -> Result<Read> {
         metrics::counter!("weir_feed_reads_total", &definition.labels()).increment(1);
         let silent = |_| Error::Postgres("the feed does not answer".to_owned());
@@ -61,9 +62,9 @@ impl Copy {
                 // It comes last, so the cursor moves only after every bit is set.
                 ("cursor", next) => (self.state.cursor, read) = (next.to_owned(), Read::CaughtUp),
                 (what, id) => {
-                    self.state.ids +=
-                        u64::from(what == "added" && self.bloom.insert(id.as_bytes()));
-                    on_change(id);
+                    let added = what == "added";
+                    self.state.ids += u64::from(added && self.bloom.insert(id.as_bytes()));
+                    on_change(id, added);
                 }
             }
         }

@@ -153,8 +153,10 @@ impl Follower {
         // The table is asked first, so that the read below covers any insert that it missed.
         self.missing.verify(definition, &copy.bloom, &checks).await;
         let (began, mut changes) = (Instant::now(), Changes::default());
-        let on_change = |id: &str| {
-            self.missing.forget(id);
+        let on_change = |id: &str, added: bool| {
+            if added {
+                self.missing.forget(id);
+            }
             changes.add(id);
         };
         match copy.catch_up(definition, on_change).await {

@@ -106,10 +106,12 @@ impl Attach {
 
 impl Definition {
     pub async fn all(source: &Postgres) -> Result<Vec<Self>> {
-        if migrate::applied(source, migrate::FEED).await? == 0 {
-            return Ok(Vec::new());
+        match migrate::applied(source, migrate::FEED).await? {
+            // A database gets Weir's tables only when a bloom is attached in it.
+            0 => return Ok(Vec::new()),
+            count if count < migrate::FEED.len() => migrate::apply(source, migrate::FEED).await?,
+            _ => {}
         }
-        migrate::apply(source, migrate::FEED).await?;
         let sql = "select id, namespace, name, kind, false_positive_rate, owns_table, table_name, \
             column_name from weir.blooms join weir.bloom_tables on bloom = id and place = 1 order by 2, 3";
         let definition = |row: &tokio_postgres::Row| {

@@ -125,7 +125,7 @@ impl Keeper {
             return Ok(None);
         };
         let Some(mut copy) = self.saved.load(manifest).await? else { return Ok(None) };
-        Ok((copy.catch_up(&self.definition, |_| {}).await? == Read::CaughtUp).then_some(copy))
+        Ok((copy.catch_up(&self.definition, |_, _| {}).await? == Read::CaughtUp).then_some(copy))
     }
 
     fn describe(&self, copy: Option<&Copy>, not_ready: Option<String>) -> Status {

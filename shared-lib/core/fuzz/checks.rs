@@ -1,0 +1,107 @@
+//! What must hold of each parser on any input. The fuzz targets and the property tests share these.
+
+use weir_core::{
+    config::{Config, Pointer},
+    http::{Answer, Headers, Path, Request},
+    idempotency::{Canonical, Claim, Settle, json as canonical_json},
+    limits::{Charges, Counter},
+    lookups::{CacheWrite, Check, IdKind, cache_rules, meta},
+    wire,
+};
+
+#[allow(dead_code, reason = "each fuzz target uses one check")]
+pub const ALL: [fn(&[u8]); 5] = [json, bodies, heads, batches, config];
+
+fn pointers() -> Vec<Pointer> {
+    ["/a", "/1", "/1/2", "/a/0"].into_iter().flat_map(str::parse).collect()
+}
+
+/// It accepts what serde_json does, and no more.
+pub fn json(input: &[u8]) {
+    let ours = canonical_json::canonical(input, &[], &[]);
+    if ours.is_some() {
+        assert!(serde_json::from_slice::<serde::de::IgnoredAny>(input).is_ok());
+    } else if serde_json::from_slice::<serde_json::Value>(input).is_ok() {
+        // Only an exponent of 19 digits or more is left to be compared by its bytes.
+        assert!(input.windows(19).any(|run| run.iter().all(u8::is_ascii_digit)));
+    }
+    assert_eq!(
+        ours.is_some(),
+        canonical_json::canonical(input, &pointers(), &pointers()).is_some()
+    );
+    meta::view(&Answer::new(200, Headers::default(), input.to_vec()), &pointers());
+}
+
+/// Forms, multipart, protobuf and gRPC frames.
+pub fn bodies(input: &[u8]) {
+    let types = [
+        "application/x-www-form-urlencoded",
+        "multipart/form-data; boundary=b",
+        "application/protobuf",
+        "application/grpc",
+    ];
+    for content_type in types {
+        let request = Request::new(Headers::from_iter([("content-type", content_type)]));
+        assert_eq!(
+            Canonical::of(&request, input, &pointers(), &pointers()).fields.len(),
+            pointers().len()
+        );
+    }
+}
+
+/// Paths, queries, headers and ids.
+pub fn heads(input: &[u8]) {
+    let path = Path::new(input);
+    let normal = path.readings().next().unwrap_or_default();
+    assert!(
+        normal
+            .iter()
+            .all(|segment| !matches!(&segment[..], b"" | b"." | b"..") && !segment.contains(&b'/'))
+    );
+
+    let names = [
+        ":path",
+        ":authority",
+        "content-type",
+        "cache-control",
+        "expires",
+        "age",
+        "vary",
+        "connection",
+    ];
+    let request = Request::new(names.into_iter().map(|name| (name, input)).collect());
+    let _ = (request.host(), request.query("a").count(), meta::request_for_detail(&request));
+    let answer = Answer::from_head(request.headers);
+    cache_rules::lifetime(&answer, false, u64::MAX, 0);
+    cache_rules::Vary::default().learn(&answer);
+
+    for kind in [IdKind::Integer, IdKind::Uuid, IdKind::Text] {
+        if let Some(id) = kind.parse(input) {
+            assert_eq!(kind.parse(id.as_bytes()), Some(id));
+        }
+    }
+}
+
+/// What the service reads from a filter, and a filter from the service.
+pub fn batches(input: &[u8]) {
+    let batch = [&wire::begin_batch("a", 1), input].concat();
+    let _ = (wire::decode_batch::<Claim>(&batch), wire::decode_batch::<Settle>(&batch));
+    let _ = (wire::decode_batch::<Check>(&batch), wire::decode_batch::<CacheWrite>(&batch));
+    let _ = (wire::split_reply(input, 1), Answer::decode(input));
+    let requests =
+        wire::decode_batch::<Charges>(&batch).into_iter().flat_map(|batch| batch.operations);
+    for charge in requests.flat_map(|Charges(charges)| charges) {
+        let terms = charge.quota.terms();
+        let mut counter = Counter::at(None, terms, 1);
+        counter.take(terms, charge.cost, 1);
+        assert!(
+            u64::from(counter.verdict(terms, counter.wait(terms, 1, 1), 1).remaining) <= terms.size
+        );
+    }
+}
+
+pub fn config(input: &[u8]) {
+    if let Ok(config) = Config::parse(input) {
+        config.advice();
+    }
+}
