@@ -1,0 +1,90 @@
+//! Files as people save them read like clean ones, and ambiguous ones are refused with the cause.
+
+use proptest::{prelude::*, test_runner::RngSeed};
+use weir::{
+    lookups::read_ids,
+    registry::{Change, read_csv},
+};
+use weir_core::lookups::IdKind;
+
+fn devices(file: &str) -> Result<Vec<Change>, String> {
+    read_csv(file).map(Iterator::collect).map_err(|error| error.to_string())
+}
+
+#[test]
+fn a_device_csv_reads_the_same_however_it_was_saved() {
+    let mut first = Change::to("007").unwrap();
+    first.bind("c1").and(first.set("home_town", "Zürich, ZH")).unwrap();
+    let expected = Ok(vec![first, Change::to("d2").unwrap()]);
+    for file in [
+        "device,client,home_town\n007,c1,\"Zürich, ZH\"\nd2,,\n",
+        "\u{feff}Device ID;Client ID;Home Town\r\n007;c1;Zürich, ZH\r\nd2\r\n",
+        "sep=\t\nHOME_TOWN\tDEVICE\tCLIENT\nZürich, ZH\t007\tc1\n\n\t\t\n\td2",
+        "Fleet export;;;\n;;;\ndevice; client; home_town;\n 007 ; c1; Zürich, ZH;\ndevice; client; home_town;\nd2;;;\n",
+    ] {
+        assert_eq!(devices(file), expected, "{file:?}");
+    }
+}
+
+#[test]
+fn an_ambiguous_device_csv_names_the_line_and_the_cause() {
+    for (file, expected) in [
+        ("d1,c1\n", "expected a header row with a `device` column"),
+        ("device,town\nd1,Bern\nd2,Zürich, ZH\n", "line 3: \"ZH\" in column 3 has no heading"),
+        ("device,town\n,Bern\n", "line 2: expected a device id"),
+        ("device,town,Town\n", "line 1: the column \"Town\" is there twice"),
+        ("device,presence\n", "line 1: the tag group `presence` is kept by Weir itself"),
+        ("device,town\nd1,\"Bern\nd2,Basel\n", "line 2: expected a tag value"),
+    ] {
+        assert!(
+            devices(file).is_err_and(|error| error.starts_with(expected)),
+            "{file:?}: {:?}",
+            devices(file)
+        );
+    }
+}
+
+#[test]
+fn an_id_file_reads_the_same_however_it_was_saved() {
+    for file in
+        ["7\n12\n", "\u{feff}007\r\n\r\n+12", "Items of 2026\nID;\n\"7\";\n 12 ;\n;\n", "7\r12\r"]
+    {
+        assert_eq!(
+            read_ids(file, IdKind::Integer),
+            Ok(vec!["7".to_owned(), "12".to_owned()]),
+            "{file:?}"
+        );
+    }
+    let text = read_ids("\"a \"\"b\"\"\"\r\n", IdKind::Text).unwrap();
+    assert_eq!(text, ["a \"b\"", "\"a \"\"b\"\"\""]);
+}
+
+#[test]
+fn an_id_that_a_spreadsheet_has_mangled_is_refused_and_never_dropped() {
+    for (file, line) in
+        [("id\n1,234\n", 2), ("1.2E+15\n7\n", 1), ("7\n8,name\n", 2), ("7\ntotal\n", 2)]
+    {
+        let error = read_ids(file, IdKind::Integer).unwrap_err().to_string();
+        assert!(
+            error.starts_with(&format!("line {line}: expected one id of type integer")),
+            "{error}"
+        );
+    }
+    assert!(
+        read_ids("a0eebc99-9c0b\n", IdKind::Uuid).unwrap_err().to_string().starts_with("line 1")
+    );
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() })]
+
+    #[test]
+    fn whatever_is_read_from_a_file_is_a_valid_id(file in "(device|client|[,;\t\"\r\n a7é-]){0,30}") {
+        for change in devices(&file).into_iter().flatten() {
+            prop_assert!(Change::to(change.device()).is_ok());
+        }
+        for id in read_ids(&file, IdKind::Integer).into_iter().flatten() {
+            prop_assert!(id.parse::<i128>().is_ok());
+        }
+    }
+}

@@ -1,0 +1,202 @@
+//! The two-level JSON cache.
+
+use weir_tests::{Call, Setup, Stack, Value, eventually, json, sleep_ms};
+
+use super::{ITEMS, rule, shop, shop_with};
+use crate::{at_once, in_turn, limits::with, passed};
+
+fn cached() -> Value {
+    json!({ "cache": { "ttl": "10m", "meta": ["/title", "/price", "/maker/name"] } })
+}
+
+/// A cache with no bloom, before an application that answers `{"run": N}`.
+async fn plain_cache() -> Stack {
+    Setup::new(rule(with(cached(), json!({ "bloom": null }))))
+        .envoy(|envoy| envoy.workers = 1)
+        .start()
+        .await
+}
+
+async fn until_cached(stack: &Stack, path: &str) {
+    eventually("it is cached", async || stack.get(path).await.header("age").is_some()).await;
+}
+
+#[tokio::test]
+async fn the_meta_view_is_the_same_on_a_miss_and_on_a_hit_that_never_loads_the_detail() {
+    let schema = format!(
+        "{ITEMS} alter table items add maker json, add story text default repeat('x', 300000)"
+    );
+    let stack = shop_with(Setup::new(rule(cached())), &schema, "").await;
+    let meta = json!({ "title": "A", "price": 1 });
+    let miss = stack
+        .get("/items/7?view=meta")
+        .header("accept-encoding", "gzip")
+        .header("x-reply-header", "etag: \"1\"")
+        .await;
+    assert_eq!((miss.json(), miss.header("etag")), (meta.clone(), None));
+    let asked = &stack.app.received()[0];
+    assert_eq!((asked.path.as_str(), asked.header("accept-encoding")), ("/items/7", None));
+
+    until_cached(&stack, "/items/7?view=meta").await;
+    let (runs, received) = (stack.app.runs(), async || {
+        stack.envoy.stat("^cluster.weir.upstream_cx_rx_bytes_total$").await
+    });
+    let before = received().await;
+    assert_eq!(stack.get("/items/7?view=meta").await.json(), meta);
+    assert!(received().await - before < 100_000);
+    assert_eq!(stack.get("/items/7").await.json()["story"].as_str().map(str::len), Some(300_000));
+    assert_eq!(stack.call("HEAD", "/items/7").await.status, 200);
+    assert_eq!(stack.app.runs(), runs);
+
+    stack.postgres().run("update items set story = repeat('x', 3000000) where id = 8").await;
+    assert_eq!(
+        stack.get("/items/8?view=meta").await.json(),
+        meta,
+        "too large to keep, and still cut down"
+    );
+}
+
+#[tokio::test]
+async fn a_write_through_any_proxy_clears_every_spelling_before_it_returns() {
+    let stack = plain_cache().await;
+    let (second, _service) = stack.another_proxy().await;
+    for write in ["/items/7", "/items/0007/price"] {
+        let spellings = ["/items/7", "/items/007", "/items/%37?view=meta"];
+        for path in spellings {
+            until_cached(&stack, path).await;
+        }
+        let written = second.client.call("PATCH", write).header("x-reply-bytes", "3000000").await;
+        assert_eq!(written.body.len(), 3_000_000);
+        for path in spellings {
+            assert_eq!(stack.get(path).await.header("age"), None, "{path}");
+        }
+    }
+}
+
+#[tokio::test]
+async fn a_write_by_sql_clears_the_document_also_from_a_watched_table() {
+    let schema = format!("{ITEMS} create table prices (item_id integer)");
+    let stack = shop_with(Setup::new(rule(cached())), &schema, "--watch prices.item_id").await;
+    for sql in [
+        "update items set title = 'B' where id = 7",
+        "insert into prices values (7)",
+        "delete from prices",
+        "truncate prices",
+    ] {
+        until_cached(&stack, "/items/7").await;
+        stack.postgres().run(sql).await;
+        // By then the document is gone, or the cache knows that it is behind and stands aside.
+        sleep_ms(1000).await;
+        let after = stack.get("/items/7").await;
+        assert_eq!((after.header("age"), &after.json()["title"]), (None, &json!("B")), "{sql}");
+    }
+}
+
+#[tokio::test]
+async fn an_answer_that_a_write_has_overtaken_is_not_stored() {
+    let stack = plain_cache().await;
+    let stale =
+        tokio::spawn(stack.get("/items/7").header("x-reply-when", "released").into_future());
+    stack.app.until_runs(1).await;
+    stack.call("PUT", "/items/7").await;
+    stack.app.release();
+    assert_eq!(stale.await.unwrap().json()["run"], 1);
+    sleep_ms(200).await;
+    assert_eq!(stack.get("/items/7").await.json()["run"], 3);
+}
+
+#[tokio::test]
+async fn only_what_a_shared_cache_may_keep_is_kept() {
+    let stack = plain_cache().await;
+    let replying = |header: &'static str| move |call: Call| call.header("x-reply-header", header);
+    let sending =
+        |name: &'static str, value: &'static str| move |call: Call| call.header(name, value);
+    let cases: [(&dyn Fn(Call) -> Call, bool); 14] = [
+        (&|call| call, true),
+        (&replying("cache-control: max-age=60"), true),
+        (&|call| replying("cache-control: public")(call.header("authorization", "x")), true),
+        (&replying("cache-control: max-age=60, Private"), false),
+        (&replying("cache-control: no-store"), false),
+        (&replying("cache-control: max-age=60, s-maxage=0"), false),
+        (&replying("expires: Thu, 01 Jan 2015 00:00:00 GMT"), false),
+        (&replying("set-cookie: a=1"), false),
+        (&replying("vary: *"), false),
+        (&sending("x-reply-status", "500"), false),
+        (&sending("authorization", "x"), false),
+        (&sending("cookie", "session=x"), false),
+        (&sending("x-api-key", "x"), false),
+        (&sending("cache-control", "no-cache"), false),
+    ];
+    for (id, (shape, is_kept)) in cases.into_iter().enumerate() {
+        let twice = in_turn(2, || shape(stack.get(&format!("/items/{id}")))).await;
+        assert_eq!(twice[0].body == twice[1].body, is_kept, "case {id}");
+    }
+    assert_eq!(stack.get("/items/0").header("authorization", "x").await.header("age"), None);
+
+    let aged = in_turn(2, || replying("age: 30")(stack.get("/items/99"))).await;
+    assert!(
+        aged[1].header("age").unwrap().parse::<u32>().unwrap() >= 30
+            && aged[0].body == aged[1].body
+    );
+}
+
+#[tokio::test]
+async fn a_token_that_envoy_has_removed_still_counts_as_a_credential() {
+    let stack = Setup::new(rule(with(cached(), json!({ "bloom": null }))))
+        .envoy(|envoy| envoy.verify_jwts())
+        .start()
+        .await;
+    for user in ["ann", "bob"] {
+        assert_eq!(stack.get("/items/7").jwt(json!({ "sub": user })).await.header("age"), None);
+    }
+    assert_eq!(stack.app.received()[0].header("authorization"), None);
+}
+
+#[tokio::test]
+async fn each_origin_gets_its_own_cors_header_once() {
+    let added = json!([{ "header": { "key": "x-route", "value": "1" } }]);
+    let setup = Setup::new(rule(with(cached(), json!({ "bloom": null })))).envoy(move |envoy| {
+        envoy.workers = 1;
+        envoy.edit_routes(|routes| routes[0]["response_headers_to_add"] = added.clone());
+    });
+    let stack = setup.start().await;
+    stack.app.handle(async |request| {
+        let mut reply = http::Response::builder()
+            .header("content-type", "application/json")
+            .header("vary", "Origin");
+        if let Some(origin) = request.header("origin") {
+            reply = reply.header("access-control-allow-origin", origin);
+        }
+        reply.body("{}".into()).unwrap()
+    });
+    until_cached(&stack, "/items/7").await;
+    for origin in ["https://a.example", "https://b.example"] {
+        let twice = in_turn(2, || stack.get("/items/7").header("origin", origin)).await;
+        assert!(twice[1].header("age").is_some());
+        for response in twice {
+            assert_eq!(
+                Vec::from_iter(response.headers.get_all("access-control-allow-origin")),
+                [origin]
+            );
+            assert_eq!(response.headers.get_all("x-route").iter().count(), 1);
+        }
+    }
+    assert_eq!(stack.get("/items/7").await.header("access-control-allow-origin"), None);
+}
+
+#[tokio::test]
+async fn a_hundred_requests_share_one_miss_although_its_client_hangs_up() {
+    let stack = shop(cached()).await;
+    until_cached(&stack, "/items/1").await;
+    let runs = stack.app.runs();
+    let first = stack.get("/items/7").header("x-reply-when", "released").hang_up(async {
+        stack.app.until_runs(runs + 1).await;
+        sleep_ms(300).await;
+    });
+    let others = async {
+        stack.app.until_runs(runs + 1).await;
+        at_once(100, || stack.get("/items/7")).await
+    };
+    let ((), others) = tokio::join!(first, others);
+    assert_eq!((passed(&others), stack.app.runs()), (100, runs + 2));
+}
