@@ -10,7 +10,7 @@ mod stores;
 use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
-use commands::{bloom, check, device, explain, key, limit, top};
+use commands::{bloom, check, device, doctor, explain, key, limit, top};
 
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
@@ -36,6 +36,8 @@ enum Command {
     Check(check::Args),
     /// Show the tags, rules, key and fingerprint of a sample request.
     Explain(explain::Args),
+    /// Name what is wrong with a running Envoy, or with the stores.
+    Doctor(doctor::Args),
     /// Turn a filter JSON into configuration for Envoy or Istio.
     #[command(subcommand)]
     Render(render::Command),
@@ -65,6 +67,7 @@ async fn main() -> ExitCode {
         Command::Serve(args) => serve::run(args).await,
         Command::Check(args) => check::run(&args, output),
         Command::Explain(args) => explain::run(&args, output),
+        Command::Doctor(args) => doctor::run(&args, output).await,
         Command::Render(command) => render::run(&command, output),
         Command::Schema => output::print_json(&schemars::schema_for!(weir_core::config::Config)),
         Command::Limit(command) => limit::run(command, output).await,

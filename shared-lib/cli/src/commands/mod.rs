@@ -3,6 +3,7 @@
 pub mod bloom;
 pub mod check;
 pub mod device;
+pub mod doctor;
 pub mod explain;
 pub mod key;
 pub mod limit;

@@ -1,14 +1,18 @@
 //! `weir render envoy`.
 
-use std::{net::IpAddr, path::PathBuf, str::FromStr};
+use std::{net::IpAddr, path::PathBuf};
 
 use anyhow::Result;
 use serde_json::{Value, json};
 
-use super::parts::{self, typed};
+use super::{
+    Address,
+    parts::{self, typed},
+};
 use crate::files::read_config;
 
 const APPLICATION: &str = "application";
+const FILTER: &str = "weir";
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -29,22 +33,6 @@ pub struct Args {
     /// Where `weir serve` is.
     #[arg(long, value_name = "HOST:PORT", default_value = "127.0.0.1:7070")]
     service: Address,
-}
-
-#[derive(Clone)]
-struct Address {
-    host: String,
-    port: u16,
-}
-
-impl FromStr for Address {
-    type Err = &'static str;
-
-    fn from_str(text: &str) -> Result<Self, Self::Err> {
-        let parts = text.rsplit_once(':').and_then(|(host, port)| Some((host, port.parse().ok()?)));
-        let (host, port) = parts.ok_or("expected HOST:PORT")?;
-        Ok(Self { host: host.trim_matches(['[', ']']).to_owned(), port })
-    }
 }
 
 impl Address {
@@ -82,14 +70,14 @@ pub fn render(args: &Args) -> Result<Value> {
     let routes =
         json!({ "virtual_hosts": [{ "name": "all", "domains": ["*"], "routes": routes }] });
 
-    let wasm = parts::wasm(&config, &json, json!({ "local": { "filename": args.module } }));
+    let wasm = parts::wasm(FILTER, &config, &json, json!({ "local": { "filename": args.module } }));
     let manager = json!({
         "stat_prefix": "ingress",
         // Otherwise Envoy takes the client's address from a header that the client wrote.
         "use_remote_address": true,
         "upgrade_configs": [{ "upgrade_type": "websocket" }],
         "route_config": routes,
-        "http_filters": [{ "name": parts::FILTER_NAME, "typed_config": wasm }, parts::router()],
+        "http_filters": [{ "name": FILTER, "typed_config": wasm }, parts::router()],
     });
     let mut listeners = vec![
         json!({ "name": "ingress", "address": args.listen.socket(), "filter_chains": parts::filter_chains(manager) }),

@@ -1,7 +1,10 @@
 //! `weir render`: turns a filter JSON into configuration, so that nobody pastes JSON into YAML.
 
 mod envoy;
+mod istio;
 mod parts;
+
+use std::str::FromStr;
 
 use anyhow::Result;
 
@@ -11,11 +14,30 @@ use crate::output::{Output, print, print_json};
 pub enum Command {
     /// A whole Envoy configuration, with the filter before one application.
     Envoy(envoy::Args),
+    /// An EnvoyFilter for the sidecars of a workload, or for an ingress gateway.
+    Istio(istio::Args),
 }
 
 pub fn run(command: &Command, output: Output) -> Result<()> {
     let document = match command {
         Command::Envoy(args) => envoy::render(args)?,
+        Command::Istio(args) => istio::render(args)?,
     };
     if output.json { print_json(&document) } else { print(&serde_saphyr::to_string(&document)?) }
+}
+
+#[derive(Clone)]
+struct Address {
+    host: String,
+    port: u16,
+}
+
+impl FromStr for Address {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let parts = text.rsplit_once(':').and_then(|(host, port)| Some((host, port.parse().ok()?)));
+        let (host, port) = parts.ok_or("expected HOST:PORT")?;
+        Ok(Self { host: host.trim_matches(['[', ']']).to_owned(), port })
+    }
 }

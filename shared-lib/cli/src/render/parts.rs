@@ -3,11 +3,17 @@
 use serde_json::{Value, json};
 use weir_core::{config::Config, http::grpc::MIRROR_PATH, idempotency::OUTCOME_HEADER};
 
-pub const FILTER_NAME: &str = "weir";
+pub const CONNECTION_MANAGER: &str = "envoy.filters.network.http_connection_manager";
+pub const ROUTER: &str = "envoy.filters.http.router";
 
-/// An object with the `@type` of an Envoy extension, such as `filters.http.router.v3.Router`.
+/// For an Envoy extension, such as `filters.http.router.v3.Router`.
+pub fn type_url(name: &str) -> String {
+    format!("type.googleapis.com/envoy.extensions.{name}")
+}
+
+/// An object with the `@type` of an Envoy extension.
 pub fn typed(name: &str, fields: Value) -> Value {
-    let mut all = json!({ "@type": format!("type.googleapis.com/envoy.extensions.{name}") });
+    let mut all = json!({ "@type": type_url(name) });
     for (name, value) in fields.as_object().into_iter().flatten() {
         all[name] = value.clone();
     }
@@ -15,13 +21,13 @@ pub fn typed(name: &str, fields: Value) -> Value {
 }
 
 /// The Wasm filter's `typed_config`. `code` is an `AsyncDataSource`.
-pub fn wasm(config: &Config, json: &str, code: Value) -> Value {
-    let mut vm = json!({ "vm_id": "weir", "runtime": "envoy.wasm.runtime.v8", "code": code });
+pub fn wasm(name: &str, config: &Config, json: &str, code: Value) -> Value {
+    let mut vm = json!({ "vm_id": name, "runtime": "envoy.wasm.runtime.v8", "code": code });
     if let Some(service) = &config.service {
         vm["environment_variables"] = json!({ "host_env_keys": [service.token_env] });
     }
     let plugin = json!({
-        "name": FILTER_NAME,
+        "name": name,
         "allow_on_headers_stop_iteration": true,
         // The default would answer 503 for ever after one trap.
         "failure_policy": "FAIL_RELOAD",
@@ -35,7 +41,7 @@ pub fn wasm(config: &Config, json: &str, code: Value) -> Value {
 }
 
 pub fn router() -> Value {
-    json!({ "name": "envoy.filters.http.router", "typed_config": typed("filters.http.router.v3.Router", json!({})) })
+    json!({ "name": ROUTER, "typed_config": typed("filters.http.router.v3.Router", json!({})) })
 }
 
 /// The route that replays gRPC answers through the service.
@@ -79,10 +85,14 @@ pub fn detach_listener(name: &str, (routes_field, routes): (&str, Value)) -> Val
     let outcome = "%UPSTREAM_REQUEST_ATTEMPT_COUNT% %RESPONSE_CODE_DETAILS%";
     let manager = json!({
         "stat_prefix": "weir_detached",
+        // The request has been through a connection manager already, and is to stay as that left it.
         "generate_request_id": false,
+        "forward_client_cert_details": "ALWAYS_FORWARD_ONLY",
         "server_header_transformation": "PASS_THROUGH",
         "common_http_protocol_options": { "max_headers_count": 1000 },
         "max_request_headers_kb": 96,
+        // `detach.timeout` ends the wait.
+        "stream_idle_timeout": "0s",
         routes_field: routes,
         "http_filters": [detach_mutation(&[no_retries], outcome), router()],
     });
@@ -122,7 +132,7 @@ pub fn http_options(options: Value) -> Value {
 pub fn filter_chains(manager: Value) -> Value {
     let manager =
         typed("filters.network.http_connection_manager.v3.HttpConnectionManager", manager);
-    json!([{ "filters": [{ "name": "envoy.filters.network.http_connection_manager", "typed_config": manager }] }])
+    json!([{ "filters": [{ "name": CONNECTION_MANAGER, "typed_config": manager }] }])
 }
 
 fn set_header(name: &str, value: &str) -> Value {

@@ -1,0 +1,76 @@
+//! `weir doctor`: reads a running Envoy and the stores, and changes nothing.
+
+mod admin;
+mod filter;
+mod stores;
+mod version;
+
+use anyhow::{Result, ensure};
+use serde::Serialize;
+
+use crate::{
+    output::Output,
+    stores::{PostgresArgs, RedisArgs, SourceArgs},
+};
+use admin::Proxy;
+
+#[derive(clap::Args)]
+#[command(mut_arg("redis", |redis| redis.required(false)))]
+pub struct Args {
+    /// Envoy's admin endpoint, such as 127.0.0.1:9901. Istio's is on port 15000.
+    #[arg(long, value_name = "HOST:PORT", required_unless_present = "redis")]
+    envoy: Option<String>,
+    #[command(flatten)]
+    redis: Option<RedisArgs>,
+    #[command(flatten)]
+    postgres: PostgresArgs,
+    #[command(flatten)]
+    sources: SourceArgs,
+}
+
+#[derive(Clone, Copy, PartialEq, Serialize)]
+#[serde(rename_all = "snake_case")]
+enum Level {
+    Ok,
+    /// It may be meant.
+    Warning,
+    Problem,
+}
+
+#[derive(Serialize)]
+struct Finding {
+    level: Level,
+    /// The same word every time, for scripts.
+    check: &'static str,
+    finding: String,
+}
+
+#[derive(Default)]
+struct Report(Vec<Finding>);
+
+impl Report {
+    fn add(&mut self, level: Level, check: &'static str, finding: impl Into<String>) {
+        self.0.push(Finding { level, check, finding: finding.into() });
+    }
+}
+
+pub async fn run(args: &Args, output: Output) -> Result<()> {
+    let mut report = Report::default();
+    let mut configs = Vec::new();
+    if let Some(address) = &args.envoy {
+        match Proxy::read(address).await {
+            Ok(proxy) => {
+                version::check(&proxy.version, &mut report);
+                configs = filter::check_all(&proxy, &mut report);
+            }
+            Err(error) => report.add(Level::Problem, "envoy", format!("{error:#}")),
+        }
+    }
+    let redis = args.redis.as_ref().map(RedisArgs::open).transpose()?;
+    stores::check(redis, args.sources.open(&args.postgres)?, &configs, &mut report).await;
+
+    output.table(&report.0, "")?;
+    let problems = report.0.iter().filter(|finding| finding.level == Level::Problem).count();
+    ensure!(problems == 0, "problems found: {problems}");
+    Ok(())
+}

@@ -1,0 +1,85 @@
+//! Checks Redis, the databases, and the blooms that the filters name.
+
+use std::{collections::BTreeSet, time::Duration};
+
+use weir::{
+    Postgres, Redis,
+    lookups::{Definition, Keeper},
+};
+use weir_core::config::Config;
+
+use super::{
+    Level::{self, Problem},
+    Report,
+};
+
+const TIMEOUT: Duration = Duration::from_secs(10);
+
+async fn in_time<T>(work: impl Future<Output = weir::Result<T>>) -> anyhow::Result<T> {
+    Ok(tokio::time::timeout(TIMEOUT, work).await??)
+}
+
+pub async fn check(
+    redis: Option<Redis>,
+    databases: Vec<(String, Postgres)>,
+    configs: &[Config],
+    report: &mut Report,
+) {
+    if let Some(redis) = &redis {
+        let (level, finding) = match in_time(redis.eviction_policy()).await {
+            Ok(None) => (Level::Ok, "it answers, and evicts nothing".to_owned()),
+            Ok(Some(policy)) => (
+                Problem,
+                format!(
+                    "`maxmemory-policy` is {policy}; an evicted key refills its quota or forgets \
+                     its claim, so set `noeviction`"
+                ),
+            ),
+            Err(error) => (Problem, error.to_string()),
+        };
+        report.add(level, "redis", finding);
+    }
+
+    // A bloom can be called missing only if every database was read.
+    let mut attached = (!databases.is_empty()).then(Vec::new);
+    for (name, database) in databases {
+        match in_time(Definition::all(&database)).await {
+            Ok(found) => {
+                report.add(Level::Ok, "postgres", format!("the database `{name}` answers"));
+                attached = attached.map(|all| all.into_iter().chain(found).collect());
+            }
+            Err(error) => {
+                report.add(Problem, "postgres", format!("the database `{name}`: {error}"));
+                attached = None;
+            }
+        }
+    }
+    if let Some((redis, attached)) = redis.zip(attached) {
+        check_blooms(&redis, &attached, configs, report).await;
+    }
+}
+
+async fn check_blooms(
+    redis: &Redis,
+    attached: &[Definition],
+    configs: &[Config],
+    report: &mut Report,
+) {
+    let named = configs.iter().flat_map(|config| {
+        config.lookups.iter().filter_map(|rule| Some((&config.namespace, rule.bloom.as_ref()?)))
+    });
+    for (namespace, name) in named.collect::<BTreeSet<_>>() {
+        let Some(found) = attached.iter().find(|it| (&it.namespace, &it.name) == (namespace, name))
+        else {
+            let finding =
+                format!("`{name}` is not attached in {namespace}; see `weir bloom attach`");
+            report.add(Problem, "bloom", finding);
+            continue;
+        };
+        let status = in_time(Keeper::new(redis.clone(), found.clone()).status()).await;
+        match status.map_or_else(|error| Some(error.to_string()), |status| status.not_ready) {
+            None => report.add(Level::Ok, "bloom", format!("`{name}` is ready")),
+            Some(why) => report.add(Problem, "bloom", format!("`{name}` refuses nothing: {why}")),
+        }
+    }
+}
