@@ -1,0 +1,49 @@
+# Built from the repository's root. The targets are `service`, `shop` and `envoy`.
+
+ARG RUST_IMAGE=rust:1.96-bookworm
+ARG BASE_IMAGE=debian:bookworm-slim
+ARG ENVOY_IMAGE=envoyproxy/envoy:v1.40.2
+
+FROM ${RUST_IMAGE} AS build
+RUN rustup target add wasm32-unknown-unknown
+WORKDIR /src
+COPY Cargo.toml Cargo.lock ./
+COPY filter filter
+COPY shared-lib shared-lib
+COPY tests tests
+# `release` or `debug`.
+ARG PROFILE=release
+RUN cargo build --locked --profile wasm --target wasm32-unknown-unknown -p weir-filter \
+ && cargo build --locked --profile "$(echo "$PROFILE" | sed s/debug/dev/)" \
+      --workspace --exclude weir-filter --bin weir --example shop \
+ && mkdir /out \
+ && cp target/wasm32-unknown-unknown/wasm/weir_filter.wasm /out/weir.wasm \
+ && cp "target/$PROFILE/weir" "target/$PROFILE/examples/shop" /out/ \
+ && rm -rf target
+
+FROM ${BASE_IMAGE} AS service
+COPY --from=build /etc/ssl/certs/ca-certificates.crt /etc/ssl/certs/
+COPY --from=build /out/weir /usr/local/bin/
+COPY envoy/healthy /usr/local/bin/
+USER 65532:65532
+ENV WEIR_LISTEN=0.0.0.0:7070
+EXPOSE 7070
+ENTRYPOINT ["weir"]
+CMD ["serve"]
+
+FROM ${BASE_IMAGE} AS shop
+COPY --from=build /out/shop /usr/local/bin/
+COPY envoy/healthy /usr/local/bin/
+USER 65532:65532
+ENTRYPOINT ["shop"]
+
+FROM service AS rendered
+COPY envoy/weir.json /tmp/
+RUN weir render envoy /tmp/weir.json --module /etc/envoy/weir.wasm \
+      --listen 0.0.0.0:8080 --admin 0.0.0.0:9901 --application shop:8000 --service weir:7070 \
+      > /tmp/envoy.yaml
+
+FROM ${ENVOY_IMAGE} AS envoy
+COPY --from=build /out/weir.wasm /etc/envoy/
+COPY --from=rendered /tmp/envoy.yaml /etc/envoy/
+COPY envoy/healthy /usr/local/bin/

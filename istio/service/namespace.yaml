@@ -1,0 +1,6 @@
+apiVersion: v1
+kind: Namespace
+metadata:
+  name: weir-system
+  labels:
+    istio-injection: enabled

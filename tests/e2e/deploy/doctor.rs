@@ -1,0 +1,108 @@
+//! `weir doctor`, against real proxies and stores.
+
+use weir_tests::*;
+
+use super::{items, read_yaml, weir};
+
+/// Each finding that is not `ok`, as its level and check.
+pub async fn faults(arguments: &str) -> Vec<String> {
+    let output = weir(&format!("doctor --json {arguments}")).await;
+    let findings: Value = serde_json::from_slice(&output.stdout).unwrap();
+    println!("{findings:#}");
+    assert_eq!(output.status.success(), items(&findings).all(|it| it["level"] != "problem"));
+    let faults = items(&findings).filter(|it| it["level"] != "ok");
+    faults.map(|it| ["level", "check"].map(|field| it[field].as_str().unwrap()).join(" ")).collect()
+}
+
+#[tokio::test]
+async fn the_demo_is_sound_until_its_stores_are_not() {
+    let mut filter = read_yaml("envoy/weir.json");
+    filter["service"]["timeout"] = "10s".into();
+    let stack = Stack::with_postgres(filter).await;
+    let (envoy, redis, postgres) =
+        (stack.envoy.admin.address, stack.redis.url(), stack.postgres().url());
+    let all = format!("--envoy {envoy} --redis {redis} --postgres {postgres}");
+    assert_eq!(faults(&all).await, ["problem bloom"]);
+
+    stack.postgres().run("create table items (id bigint primary key)").await;
+    stack.weir("bloom attach items --table items").await;
+    assert_eq!(faults(&all).await, [""; 0]);
+
+    let evict = ["config", "set", "maxmemory", "1gb", "maxmemory-policy", "allkeys-lru"];
+    stack.redis.run::<()>(&evict).await;
+    assert_eq!(faults(&all).await, ["problem redis"]);
+
+    stack.envoy.process.kill();
+    stack.redis.process.kill();
+    stack.postgres().process.kill();
+    assert_eq!(faults(&all).await, ["problem envoy", "problem redis", "problem postgres"]);
+}
+
+#[tokio::test]
+async fn every_mistake_in_a_hand_written_envoy_is_named() {
+    let setup = Setup::new(json!({
+        "tags": { "user": { "jwt": "sub" } },
+        "limits": [{ "name": "each", "per": ["user"], "window": { "max": 5, "period": "1s" } }],
+        "idempotency": [{ "name": "all", "caller": ["user"], "detach": { "cluster": "detached" } }],
+        "grpc_replay": true,
+    }));
+    let setup = setup.envoy(|envoy| {
+        let plugin = envoy.plugin().as_object_mut().unwrap();
+        plugin.remove("allow_on_headers_stop_iteration");
+        plugin.remove("failure_policy");
+        plugin["vm_config"].as_object_mut().unwrap().remove("environment_variables");
+        envoy.edit_routes(|routes| drop(routes.remove(0)));
+        envoy.clusters().retain(|cluster| cluster["name"] == "application");
+        let mut straight = envoy.clusters()[0].clone();
+        straight["name"] = "detached".into();
+        envoy.clusters().push(straight);
+        envoy.filters().insert(1, jwt::filter());
+        envoy.manager()["use_remote_address"] = false.into();
+    });
+    let stack = setup.start().await;
+    assert_eq!(
+        faults(&format!("--envoy {}", stack.envoy.admin.address)).await,
+        [
+            "problem flag",
+            "warning failure_policy",
+            "problem service",
+            "warning token",
+            "problem detach",
+            "problem grpc_replay",
+            "problem authn",
+            "problem authz",
+            "warning address",
+        ]
+    );
+}
+
+#[tokio::test]
+async fn a_missing_token_and_routes_that_have_drifted_apart_are_named() {
+    let setup = Setup::new(json!({
+        "idempotency": [{ "name": "all", "caller": ["user"], "detach": { "cluster": "detached" } }],
+    }));
+    let setup = setup.service(&["--token=shop=not-given-to-the-filter"]).envoy(|envoy| {
+        let route = &mut envoy.manager()["route_config"]["virtual_hosts"][0]["routes"][0];
+        route["route"]["prefix_rewrite"] = "/v2/".into();
+    });
+    let stack = setup.start().await;
+    assert_eq!(stack.post("/").header("x-user", "ann").key("k").await.status, 503);
+    stack.envoy.counts("callout__claims__failed", 1).await;
+    let found = faults(&format!("--envoy {}", stack.envoy.admin.address)).await;
+    assert_eq!(found, ["problem detach", "problem callouts"]);
+}
+
+#[tokio::test]
+async fn a_module_that_istio_could_not_fetch_is_named() {
+    let setup = Setup::new(json!({})).envoy(|envoy| {
+        let denial = json!({
+            "@type": "type.googleapis.com/envoy.extensions.filters.http.rbac.v3.RBAC",
+            "rules": {},
+            "rules_stat_prefix": "wasm-default-deny",
+        });
+        envoy.filters()[0] = json!({ "name": "weir-shop", "typed_config": denial });
+    });
+    let stack = setup.start().await;
+    let found = faults(&format!("--envoy {}", stack.envoy.admin.address)).await;
+    assert_eq!(found, ["problem module", "problem filter"]);
+}

@@ -1,0 +1,142 @@
+//! The checked-in EnvoyFilters, in real Envoy behind `jwt_authn` and `rbac`.
+
+use weir_tests::*;
+
+use super::{
+    doctor::faults,
+    mesh::{Mesh, Role},
+};
+
+fn post(mesh: &Mesh, path: &str, user: &str) -> Call {
+    mesh.client.post(path).jwt(json!({ "sub": user })).json(r#"{"item":7}"#)
+}
+
+fn order(mesh: &Mesh, key: &str) -> Call {
+    post(mesh, "/orders", "ann").key(key)
+}
+
+async fn a_client_that_hung_up_gets_the_real_answer(mesh: &Mesh) {
+    let run = mesh.app.runs() + 1;
+    let slow = || order(mesh, "hung-up").header("x-reply-when", "released");
+    slow().hang_up(mesh.app.until_runs(run)).await;
+    let left = async || mesh.envoy.stat("^http\\.mesh\\.downstream_rq_active$").await == 0;
+    eventually("Envoy has seen the client leave", left).await;
+    mesh.app.release();
+
+    eventually("the answer is stored", async || slow().await.status != 409).await;
+    let retry = slow().await;
+    assert_eq!((retry.outcome().as_str(), retry.json()), ("201 replayed", json!({ "run": run })));
+    assert_eq!(retry.header("x-weir-outcome"), None);
+    assert_eq!(mesh.app.runs(), run);
+}
+
+async fn the_application_sees_the_same_request_as_without_detach(mesh: &Mesh) {
+    let mut seen = Vec::new();
+    for path in ["/unguarded?a=1", "/orders?a=1"] {
+        let call = post(mesh, path, "ann").key("same").body(vec![0xfe; 300_000]);
+        let call = call.header("x-forwarded-for", "203.0.113.9").header("x-twice", "1");
+        let call = call.header("x-twice", "2").header("x-forwarded-client-cert", "URI=spiffe://a");
+        assert_eq!(call.header("x-envoy-internal", "true").await.outcome(), "201");
+
+        let mut received = mesh.app.received().pop().unwrap();
+        assert_eq!(received.path, path);
+        assert_eq!(received.header("x-envoy-internal"), None);
+        assert!(received.headers.remove("x-request-id").is_some());
+        seen.push(received);
+    }
+    assert_eq!(seen[0].headers, seen[1].headers);
+    assert!(seen[0].body == seen[1].body);
+}
+
+async fn a_client_cannot_choose_the_destination(mesh: &Mesh) {
+    let (elsewhere, header) = (App::start().await, "x-envoy-original-dst-host");
+    let address = elsewhere.address.to_string();
+    let steered = order(mesh, "steered").header(header, &address).header(header, &address).await;
+    assert_eq!(steered.outcome(), "201");
+    assert_eq!(mesh.app.received().pop().unwrap().header(header), None);
+    assert_eq!(post(mesh, "/unguarded", "ann").header(header, &address).await.outcome(), "201");
+    assert_eq!(elsewhere.runs(), 0);
+}
+
+async fn only_the_applications_own_answers_are_stored(mesh: &Mesh) {
+    let before = mesh.app.runs();
+    // Neither the route's retry policy, nor the client, nor the answer can make it run again.
+    let failing = || {
+        let call = order(mesh, "failing").header("x-reply-status", "503");
+        let call = call.header("x-envoy-retry-on", "5xx").header("x-envoy-max-retries", "3");
+        call.header("x-reply-header", "x-weir-outcome: 0 no_healthy_upstream")
+    };
+    assert_eq!(failing().await.outcome(), "503");
+    eventually("it is replayed", async || failing().await.outcome() == "503 replayed").await;
+
+    let reset = || order(mesh, "reset").header("x-reply-reset", "true");
+    assert_eq!(reset().await.outcome(), "503");
+    assert_eq!(reset().await.status, 409);
+    assert_eq!(mesh.app.runs(), before + 2);
+}
+
+async fn authentication_and_authorisation_come_first(mesh: &Mesh) {
+    let first = order(mesh, "private").await;
+    assert_eq!(order(mesh, "private").header("x-banned", "yes").await.outcome(), "403");
+    assert_eq!(mesh.client.post("/orders").key("private").await.outcome(), "400 missing_tag");
+    let other = post(mesh, "/orders", "bob").key("private").await;
+    assert_eq!(other.outcome(), "201");
+    assert_ne!(other.body, first.body);
+
+    let mut statuses = Vec::new();
+    for _ in 0..6 {
+        assert_eq!(post(mesh, "/v1/readings", "ann").header("x-banned", "yes").await.status, 403);
+        statuses.push(post(mesh, "/v1/readings", "ann").await.status);
+    }
+    assert_eq!(statuses, [201, 201, 201, 201, 201, 429]);
+}
+
+async fn grpc_is_replayed_through_the_service(mesh: &Mesh) {
+    let client = grpc::Client::connect(mesh.client.address).await;
+    let bearer = format!("Bearer {}", jwt::token(json!({ "sub": "ann" })));
+    let metadata = [("authorization", &*bearer), ("idempotency-key", "grpc")];
+    let first = client.create(grpc::order(1, "tea"), &metadata).await.unwrap();
+    let again = client.create(grpc::order(1, "tea"), &metadata).await.unwrap();
+    assert_eq!(again.metadata().get("idempotent-replayed").unwrap(), "true");
+    assert_eq!(again.get_ref(), first.get_ref());
+}
+
+/// One proxy for all, because Envoy takes seconds to compile the module.
+async fn keeps_every_promise(mesh: &Mesh) {
+    a_client_that_hung_up_gets_the_real_answer(mesh).await;
+    the_application_sees_the_same_request_as_without_detach(mesh).await;
+    a_client_cannot_choose_the_destination(mesh).await;
+    only_the_applications_own_answers_are_stored(mesh).await;
+    authentication_and_authorisation_come_first(mesh).await;
+    grpc_is_replayed_through_the_service(mesh).await;
+    assert_eq!(faults(&format!("--envoy {}", mesh.envoy.admin.address)).await, [""; 0]);
+}
+
+#[tokio::test]
+async fn a_sidecar_detaches_replays_and_limits() {
+    keeps_every_promise(&Mesh::start(Role::Sidecar).await).await;
+}
+
+#[tokio::test]
+async fn a_gateway_does_too_and_limits_addresses_before_authorisation() {
+    let mesh = Mesh::start(Role::Gateway).await;
+    keeps_every_promise(&mesh).await;
+
+    let banned = |n: u8| {
+        let call = mesh.client.get("/").header("x-banned", "yes");
+        call.header("x-forwarded-for", format!("203.0.113.{n}")).into_future()
+    };
+    eventually("callers that RBAC denies are limited, whoever they claim to be", async || {
+        let answers = join_all((0..50).map(banned)).await;
+        answers.iter().any(|answer| answer.outcome() == "429 limit_exceeded")
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn a_sidecar_releases_the_key_when_the_application_is_not_listening() {
+    let mesh = Mesh::start_for(Role::Sidecar, free_address(), App::start().await).await;
+    assert_eq!(order(&mesh, "k").await.outcome(), "503");
+    mesh.envoy.counts("idempotency__orders__released", 1).await;
+    eventually("the retry is sent", async || order(&mesh, "k").await.outcome() == "503").await;
+}

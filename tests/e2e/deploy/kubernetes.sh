@@ -1,0 +1,47 @@
+#!/usr/bin/env bash
+# Applies istio/ to a kube-apiserver of its own, on loopback, that has the CRDs in the file $1.
+set -euo pipefail
+cd "$(dirname "$0")/../../.."
+crds=$1 work=$(mktemp -d) host=127.63.$((RANDOM % 256)).$((RANDOM % 254 + 1))
+trap 'kill -KILL $(jobs -p); wait 2>/dev/null; rm -rf "$work"' EXIT
+
+openssl genrsa -out "$work/accounts.key" 2048
+token=$(openssl rand -hex 16)
+echo "$token,admin,admin,system:masters" >"$work/tokens.csv"
+etcd --data-dir "$work/etcd" --listen-peer-urls "http://$host:12380" \
+  --listen-client-urls "http://$host:12379" --advertise-client-urls "http://$host:12379" &>"$work/etcd.log" &
+kube-apiserver --etcd-servers "http://$host:12379" --cert-dir "$work" \
+  --bind-address "$host" --advertise-address "$host" --secure-port 16443 --endpoint-reconciler-type none \
+  --token-auth-file "$work/tokens.csv" --service-account-issuer https://weir.example \
+  --service-account-key-file "$work/accounts.key" --service-account-signing-key-file "$work/accounts.key" \
+  &>"$work/apiserver.log" &
+
+kube() {
+  kubectl --kubeconfig /dev/null --cache-dir "$work/cache" --server "https://$host:16443" \
+    --certificate-authority "$work/apiserver.crt" --token "$token" "$@"
+}
+until kube get --raw /readyz &>/dev/null; do
+  ((SECONDS < 180)) || { tail "$work"/*.log; exit 1; }
+  sleep 1
+done
+kube create --filename "$crds" >/dev/null
+kube wait --for condition=Established --timeout 60s crd --all >/dev/null
+kube create namespace shop
+kube create namespace istio-system
+
+# With this label, a pod that breaks the strictest Pod Security Standard draws a warning.
+kube apply --filename istio/service/namespace.yaml
+kube label namespace weir-system pod-security.kubernetes.io/warn=restricted
+for base in istio istio/gateway istio/gateway-addresses; do
+  kustomize build $base | kube apply --validate=strict --warnings-as-errors --filename -
+done
+
+kube --namespace shop create deployment shop --image shop
+kube --namespace shop patch deployment shop --patch-file istio/token.patch.yaml --warnings-as-errors
+
+# The schema must be in force, or all of that proved nothing.
+if sed s/INSERT_BEFORE/INSERT_NEAR/ istio/sidecar/envoyfilter.yaml | kube apply --filename - 2>/dev/null; then
+  echo "a broken EnvoyFilter was accepted" >&2
+  exit 1
+fi
+echo "kube-apiserver accepted every manifest, and refused a broken one"
