@@ -13,8 +13,8 @@ const UPDATES_A_MINUTE: u32 = 10;
 const MINUTE: Duration = Duration::from_secs(60);
 /// Of counters, keys, cached documents and the feed alike.
 const LIFETIME: &str = "1m";
-/// How far the last quarter's peak may lie above the first half's.
-const GROWTH: f64 = 1.25;
+/// How far the last quarter's peak of memory may lie above the first half's.
+const GROWTH: f64 = 1.15;
 
 const MEASURES: [&str; 5] = ["Envoy kB", "service kB", "Redis keys", "claims", "feed rows"];
 
@@ -39,7 +39,7 @@ fn print_row(label: impl ToString, cells: [impl ToString; MEASURES.len()]) {
 #[tokio::main(flavor = "current_thread")]
 async fn main() {
     let mut filter = traffic::filter(LIFETIME);
-    // A claim that times out leaves a tombstone, which would outlive the run.
+    // A claim that times out leaves a tombstone for ten minutes, which would outlive the run.
     filter["service"]["timeout"] = "5s".into();
     let setup = Setup::new(filter.clone()).postgres().service(&["--feed-retention", LIFETIME]);
     let stack = setup.start().await;
@@ -60,18 +60,18 @@ async fn main() {
     }
     traffic.judge().await;
 
-    sleep(MINUTE).await;
-    print_row("idle", measure(&stack).await);
-    // What stays is the saved bloom and the list of limits.
+    // The feed is pruned in steps, so a row stays for up to two lifetimes.
+    sleep(2 * MINUTE).await;
+    // Whatever is gone by now cannot pile up. What stays is the saved bloom and the list of limits.
     eventually("everything has expired", async || {
         let [_, _, keys, claims, feed] = measure(&stack).await;
         keys < 20 && claims == 0 && feed == 0
     })
     .await;
-    print_row("end", measure(&stack).await);
+    print_row("idle", measure(&stack).await);
 
     let quarters: Vec<_> = samples.chunks(samples.len() / 4).collect();
-    for (index, name) in MEASURES.into_iter().enumerate() {
+    for (index, name) in MEASURES.into_iter().enumerate().filter(|(_, name)| name.ends_with("kB")) {
         let peak = |quarter: usize| quarters[quarter].iter().map(|row| row[index]).max().unwrap();
         let (early, late) = (peak(0).max(peak(1)), peak(3));
         assert!(late as f64 <= early as f64 * GROWTH, "{name} grew from {early} to {late}");

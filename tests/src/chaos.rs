@@ -66,6 +66,7 @@ pub async fn run(pace: Pace, orders: usize) {
                 *kills.entry(*part).or_default() += 1;
             }
             traffic.sees(&[(Kind::Order, "201")]).await;
+            println!("{:>9} answered; restarted {victims:?}", answered());
         }
     }
     traffic.judge_with(Allowances { refills: kills[&Part::Redis], envoy_ends: true }).await;

@@ -49,9 +49,6 @@ impl Postgres {
     }
 
     pub async fn start_with(settings: &[&str]) -> Self {
-        let (address, directory) = (free_address(), TempDir::new().unwrap());
-        fs::set_permissions(&directory, fs::Permissions::from_mode(0o777)).unwrap();
-        let data = directory.path().join("data");
         let mut initdb = unprivileged(&tool("initdb"));
         initdb.args([
             "--no-sync",
@@ -60,8 +57,23 @@ impl Postgres {
             "--no-locale",
             "--encoding=UTF8",
         ]);
-        let made = initdb.arg(&data).output().unwrap();
-        assert!(made.status.success(), "initdb: {}", String::from_utf8_lossy(&made.stderr));
+        Self::launch(initdb, settings).await
+    }
+
+    /// A copy that streams from this server.
+    pub async fn start_standby(&self) -> Self {
+        let mut backup = unprivileged(&tool("pg_basebackup"));
+        backup.args(["--no-sync", "--checkpoint=fast", "--write-recovery-conf", "-d", &self.url()]);
+        Self::launch(backup, &["fsync=off"]).await
+    }
+
+    /// `make_data` fills the data directory.
+    async fn launch(mut make_data: Command, settings: &[&str]) -> Self {
+        let (address, directory) = (free_address(), TempDir::new().unwrap());
+        fs::set_permissions(&directory, fs::Permissions::from_mode(0o777)).unwrap();
+        let data = directory.path().join("data");
+        let made = make_data.arg("-D").arg(&data).output().unwrap();
+        assert!(made.status.success(), "{make_data:?}: {}", String::from_utf8_lossy(&made.stderr));
 
         let mut command = unprivileged(&tool("postgres"));
         command.arg("-D").arg(&data).args([

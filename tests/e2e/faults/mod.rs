@@ -2,6 +2,7 @@
 //! Weir has recovered with no restart and that the application's record shows no broken promise.
 
 mod clients;
+mod endpoint;
 mod postgres;
 mod proxy;
 mod redis;

@@ -1,18 +1,12 @@
 //! Redis dies, hangs, fills up, is demoted, or turns Weir away.
 
-use std::net::SocketAddr;
-
-use tokio::{
-    io::copy_bidirectional,
-    net::{TcpListener, TcpStream},
-    sync::watch,
-};
+use tokio::sync::watch;
 use weir_tests::{
-    Postgres, Redis, Setup, Stack, eventually, free_address, json,
+    Postgres, Redis, Setup, Stack, eventually, json,
     traffic::{Allowances, Kind, Traffic},
 };
 
-use super::{ITEMS_ARE_SERVED, LIMITS_REFUSE, filter, under_load};
+use super::{ITEMS_ARE_SERVED, LIMITS_REFUSE, endpoint::endpoint, filter, under_load};
 
 /// Only limits need Redis. The failures must show in the service's metrics.
 async fn goes_on_without_redis(stack: &Stack, traffic: &Traffic) {
@@ -73,21 +67,6 @@ async fn a_wrong_password_is_reported_and_tried_again() {
 
     stack.redis.run::<()>(&["ACL", "SETUSER", "weir", ">hunter2"]).await;
     traffic.judge().await;
-}
-
-/// An address that leads new connections to the current primary, as a managed Redis's does.
-async fn endpoint(primary: watch::Receiver<SocketAddr>) -> SocketAddr {
-    let address = free_address();
-    let listener = TcpListener::bind(address).await.unwrap();
-    tokio::spawn(async move {
-        while let Ok((mut client, _)) = listener.accept().await {
-            let primary = *primary.borrow();
-            tokio::spawn(async move {
-                copy_bidirectional(&mut client, &mut TcpStream::connect(primary).await?).await
-            });
-        }
-    });
-    address
 }
 
 #[tokio::test]

@@ -77,7 +77,12 @@ impl Postgres {
         let session = self.session().await?;
         let rows =
             tokio::time::timeout(TIMEOUT, session.query_typed(sql, &typed(parameters))).await;
-        let rows = rows.map_err(|_| Error::Postgres(format!("no answer within {TIMEOUT:?}")))??;
+        let Ok(rows) = rows else {
+            // If the server is lost, each idle connection would take as long to find that out.
+            self.0.retain(|_, _| false);
+            return Err(Error::Postgres(format!("no answer within {TIMEOUT:?}")));
+        };
+        let rows = rows?;
         session.finish();
         Ok(rows)
     }
