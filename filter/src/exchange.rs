@@ -25,15 +25,20 @@ impl<'w> Exchange<'w> {
         Self { worker, config: &worker.config, stream, request, edited: false }
     }
 
-    /// Any change makes Envoy choose the route again, so call this only to make one.
+    /// For many changes at once. Any change makes Envoy choose the route again, so call this only
+    /// to make one.
     pub fn headers_mut(&mut self) -> &mut Headers {
         self.edited = true;
         &mut self.request.headers
     }
 
-    pub fn remove_header(&mut self, name: &str) {
-        if self.request.headers.has(name) {
-            self.headers_mut().remove(name);
+    /// Replaces every copy of one header, or with `None` removes them.
+    pub fn set_header(&mut self, name: &str, value: Option<&[u8]>) {
+        let headers = &mut self.request.headers;
+        if value.is_some() || headers.has(name) {
+            headers.remove(name);
+            value.inspect(|&value| headers.add(name, value));
+            self.stream.held().inspect(|http| http.set_header(Side::Request, name, value));
         }
     }
 

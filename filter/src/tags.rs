@@ -34,11 +34,9 @@ pub async fn read<'c>(exchange: &mut Exchange<'c>) -> Tags<'c> {
         let tag = tags.get(name);
         worker.metrics.count("tag", name, if tag.is_some() { "found" } else { "missing" });
         if let Some(header) = &rule.forward {
-            exchange.remove_header(header);
             // A claim or a query may hold a line break, which no header can.
-            if let Some(tag) = tag.filter(|tag| !tag.value.iter().any(u8::is_ascii_control)) {
-                exchange.headers_mut().add(&**header, tag.value.clone());
-            }
+            let tag = tag.filter(|tag| !tag.value.iter().any(u8::is_ascii_control));
+            exchange.set_header(header, tag.map(|tag| &*tag.value));
         }
     }
     if let Some(http) = exchange.stream.http().filter(|_| !config.tags.is_empty()) {

@@ -7,7 +7,7 @@ use proxy_wasm::{
     traits::{Context, HttpContext, RootContext},
     types::{Action, ContextType, LogLevel},
 };
-use weir_core::{config::Config, http::Request};
+use weir_core::config::Config;
 
 use super::{
     ContextId, begin, enter,
@@ -80,7 +80,7 @@ impl RootContext for Root {
 impl Context for Root {
     fn on_http_call_response(&mut self, token: u32, _: usize, body_bytes: usize, trailers: usize) {
         self.run(|worker| {
-            worker.callouts.finish(token, http::call_reply(body_bytes, trailers > 0))
+            worker.callouts.finish(token, http::call_reply(body_bytes, trailers > 0));
         });
     }
 
@@ -128,12 +128,11 @@ impl Filter {
 impl HttpContext for Filter {
     fn on_http_request_headers(&mut self, _: usize, end: bool) -> Action {
         begin(self.id);
-        if let Some((worker, http)) = self.worker.as_ref().zip(Http::of(self.id)) {
-            let request = Request::new(http.headers(Side::Request));
-            if request::concerns(&worker.config, &request) {
-                let stream = self.stream.insert(Stream::new(self.id)).clone();
-                worker.executor.add(self.id, request::handle(worker.clone(), stream, request));
-            }
+        if let Some((worker, http)) = self.worker.as_ref().zip(Http::of(self.id))
+            && let Some(request) = request::first_look(&worker.config, &http)
+        {
+            let stream = self.stream.insert(Stream::new(self.id)).clone();
+            worker.executor.add(self.id, request::handle(worker.clone(), stream, request));
         }
         self.deliver(Side::Request, Event::Headers { end })
     }

@@ -71,8 +71,8 @@ impl Http {
         let _ = hostcalls::set_map_bytes(side.headers(), headers.iter().collect());
     }
 
-    pub fn set_header(&self, side: Side, name: &str, value: &[u8]) {
-        let _ = hostcalls::set_map_value_bytes(side.headers(), name, Some(value));
+    pub fn set_header(&self, side: Side, name: &str, value: Option<&[u8]>) {
+        let _ = hostcalls::set_map_value_bytes(side.headers(), name, value);
     }
 
     pub fn body(&self, side: Side, start: usize, length: usize) -> Vec<u8> {

@@ -6,7 +6,7 @@ mod forgery;
 mod replay;
 mod settle;
 
-pub use forgery::{has_forged_headers, remove_forged_headers};
+pub use forgery::{remove_forged_headers, writes_trusted_headers};
 pub use replay::Replays;
 pub use settle::Settling;
 use weir_core::{
@@ -178,14 +178,14 @@ impl<'c> Guard<'c> {
             settle::later(exchange.worker, keyed.claim, Some(Outcome::Release));
             return "released";
         }
-        let headers = exchange.headers_mut();
+
         // The router's retries run below the claim, where nothing could stop a second run.
-        headers.set("x-envoy-max-retries", "0");
+        exchange.set_header("x-envoy-max-retries", Some(b"0"));
         if recovery {
-            headers.add(RECOVERY_HEADER, "true");
+            exchange.set_header(RECOVERY_HEADER, Some(b"true"));
         }
         if self.rule.trace {
-            trace::add(headers, &keyed.identity);
+            trace::add(exchange.headers_mut(), &keyed.identity);
         }
 
         let outcome = match detach::send(exchange, self.rule).await {

@@ -90,7 +90,7 @@ async fn decide(worker: &Worker, charges: &mut Charges) -> Result<Verdicts, Refu
         Ok(verdicts) if verdicts.len() == charges.len() => {
             for (charge, verdict) in charges.iter().zip(&verdicts) {
                 verdict.inspect(|&verdict| {
-                    worker.refusals.borrow_mut().remember(charge, verdict, asked)
+                    worker.refusals.borrow_mut().remember(charge, verdict, asked);
                 });
             }
             // So that an outage does not refill what was just used.

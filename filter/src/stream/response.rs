@@ -109,11 +109,16 @@ impl State {
                 self.head = Answer::from_head(http.headers(Side::Response));
                 (self.status, self.body.limit) = (Some(self.head.status), Some(limit));
                 let details = http.text_property(&["response", "code_details"]).unwrap_or_default();
-                self.delivery = Some(Delivery::of(&details, http.attempts()));
+                // The count can only release a claim, and a success never does.
+                let succeeded = self.head.status < 300 && self.head.grpc_status().is_none();
+                let attempts = if succeeded { None } else { http.attempts() };
+                self.delivery = Some(Delivery::of(&details, attempts));
             }
         }
         // After the copy was taken, so that a replay gets its own values.
-        self.added.iter().for_each(|(name, value)| http.set_header(Side::Response, name, value));
+        self.added
+            .iter()
+            .for_each(|(name, value)| http.set_header(Side::Response, name, Some(value)));
     }
 }
 

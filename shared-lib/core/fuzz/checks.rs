@@ -51,7 +51,7 @@ pub fn bodies(input: &[u8]) {
 
 /// Paths, queries, headers and ids.
 pub fn heads(input: &[u8]) {
-    let path = Path::new(input);
+    let path = Path::of_target(input);
     let normal = path.readings().next().unwrap_or_default();
     assert!(
         normal

@@ -16,7 +16,9 @@ pub struct Path {
 }
 
 impl Path {
-    pub fn new(raw: &[u8]) -> Self {
+    /// `target` may have a query.
+    pub fn of_target(target: &[u8]) -> Self {
+        let raw = target.split(|&byte| byte == b'?').next().unwrap_or_default();
         let pieces = raw.split(|&byte| byte == b'/').filter(|piece| !piece.is_empty());
         let literal: Segments = pieces.map(|piece| percent_decode(piece).collect()).collect();
         let is_plain = |segment: &Vec<u8>| {
@@ -120,7 +122,7 @@ mod tests {
 
     fn matches(pattern: &str, path: &str) -> bool {
         let pattern = Pattern::try_from(pattern.to_owned()).unwrap();
-        Path::new(path.as_bytes()).readings().any(|reading| pattern.matches(reading))
+        Path::of_target(path.as_bytes()).readings().any(|reading| pattern.matches(reading))
     }
 
     #[test]

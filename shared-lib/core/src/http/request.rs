@@ -16,7 +16,7 @@ pub struct Request {
 
 impl Request {
     pub fn new(headers: Headers) -> Self {
-        Self { path: Path::new(split_target(&headers).0), headers }
+        Self { path: Path::of_target(headers.get(":path").unwrap_or_default()), headers }
     }
 
     pub fn method(&self) -> &str {
