@@ -8,6 +8,7 @@ mod faults;
 mod idempotency;
 mod limits;
 mod lookups;
+mod stored;
 mod tags;
 
 use weir_tests::{Call, Response, join_all};
