@@ -124,7 +124,7 @@ async fn the_mtls_peer_is_a_tag() {
     let socket = json!({ "name": "tls", "typed_config": tls });
     let stack = setup
         .envoy(move |envoy| {
-            envoy.listeners()[0]["filter_chains"][0]["transport_socket"] = socket.clone()
+            envoy.listeners()[0]["filter_chains"][0]["transport_socket"] = socket.clone();
         })
         .start()
         .await;
@@ -196,7 +196,7 @@ async fn access_logs_see_tags_and_verdicts_but_no_secret() {
     let setup = Setup::new(json!({ "tags": tags, "limits": [limit] }));
     let stack = setup
         .envoy(move |envoy| {
-            envoy.manager()["access_log"] = json!([{ "name": "log", "typed_config": log }])
+            envoy.manager()["access_log"] = json!([{ "name": "log", "typed_config": log }]);
         })
         .start()
         .await;

@@ -35,17 +35,15 @@ async fn only_an_answer_that_declines_the_request_releases_its_claim() {
 #[tokio::test]
 async fn envoys_retries_and_timeouts_never_run_or_answer_a_keyed_request_twice() {
     for settings in [json!({}), detached()] {
-        let stack = in_redis(with(
-            settings,
-            json!({ "deadline": "1s", "match": { "path": "/orders" } }),
-        ))
-        .envoy(|envoy| {
-            let retry = json!({ "retry_on": "5xx,reset", "num_retries": 3 });
-            envoy.edit_routes(|routes| {
+        let stack =
+            in_redis(with(settings, json!({ "deadline": "1s", "match": { "path": "/orders" } })))
+                .envoy(|envoy| {
+                    let retry = json!({ "retry_on": "5xx,reset", "num_retries": 3 });
+                    envoy.edit_routes(|routes| {
                 routes[0]["route"] =
-                    json!({ "cluster": "application", "retry_policy": retry, "timeout": "1s" })
+                    json!({ "cluster": "application", "retry_policy": retry, "timeout": "1s" });
             });
-        });
+                });
         let stack = stack.start().await;
         let reset = order(&stack, "reset")
             .header("x-reply-reset", "true")
@@ -74,7 +72,7 @@ async fn a_request_that_never_reached_the_application_may_be_retried() {
             let when_down =
                 json!({ "prefix": "/", "headers": [{ "name": "x-down", "present_match": true }] });
             envoy.edit_routes(|routes| {
-                routes.insert(0, json!({ "match": when_down, "route": { "cluster": "down" } }))
+                routes.insert(0, json!({ "match": when_down, "route": { "cluster": "down" } }));
             });
         });
         let stack = stack.start().await;

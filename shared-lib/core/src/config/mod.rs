@@ -11,7 +11,7 @@ mod references;
 mod scalars;
 mod tags;
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, num::NonZeroU8};
 
 pub use idempotency::{Detach, IdempotencyRule, KeySource, OnUnknown};
 pub use limits::{Cost, Limit, LimitHeaders, OnMissing, OnOutage};
@@ -48,6 +48,9 @@ pub struct Config {
     pub limits: Vec<Limit>,
     /// Spreads the limits that are counted per this tag over a Redis Cluster.
     pub shard_by: Option<Name>,
+    /// How many slots they are spread over. Default: 12.
+    #[serde(default = "default_shards")]
+    pub shards: NonZeroU8,
     /// What limits do while the service or Redis does not answer. Default: `local`.
     #[serde(default)]
     pub on_outage: OnOutage,
@@ -101,6 +104,11 @@ impl Default for Memory {
     fn default() -> Self {
         Self { replays: Size(8 << 20), registry: Size(8 << 20), bloom: Size(128 << 20) }
     }
+}
+
+/// Even over 2, 3, 4, 6 or 12 nodes, and few enough that requests still share script calls.
+fn default_shards() -> NonZeroU8 {
+    NonZeroU8::MIN.saturating_add(11)
 }
 
 fn default_jwt_payload() -> String {

@@ -1,5 +1,7 @@
 //! Works out which counters a request is charged to.
 
+use std::num::NonZeroU8;
+
 use serde::{Deserialize, Serialize};
 
 use super::{Quota, Verdict};
@@ -21,8 +23,7 @@ pub struct Charge {
     pub cost: u32,
     /// A charge that is not enforced is counted, but refuses nothing.
     pub enforced: bool,
-    /// The tag that picked the shard, and the shard.
-    pub shard: Option<(String, u8)>,
+    pub shard: Option<Shard>,
     /// Whose counter this is, for `weir top`.
     pub subject: Vec<Label>,
     /// Requests that the filter refused by itself since it last asked about this key.
@@ -49,8 +50,22 @@ pub fn counter_key<'a>(
     parts.fold(Hasher::new("limit").part(limit), Hasher::part).finish()
 }
 
-pub fn shard_of([_issuer, value]: [&[u8]; 2]) -> u8 {
-    xxhash_rust::xxh3::xxh3_64(value) as u8
+/// Where in a Redis Cluster a sharded counter lies.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Shard {
+    /// The tag whose value picks it.
+    pub by: String,
+    pub count: NonZeroU8,
+    /// How far along the Cluster's slots it is, in 256ths. Shards are evenly spaced.
+    pub place: u8,
+}
+
+impl Shard {
+    pub fn of(by: &str, value: &[u8], count: NonZeroU8) -> Self {
+        let shards = u64::from(count.get());
+        let index = xxhash_rust::xxh3::xxh3_64(value) % shards;
+        Self { by: by.to_owned(), count, place: ((index * 256 + 128) / shards) as u8 }
+    }
 }
 
 /// The limits that apply to a request.
@@ -116,7 +131,7 @@ impl<'c, 't> Found<'c, 't> {
                 Cost::Tag { tag } => tags.get(tag).map_or(1, |tag| cost_in(&tag.value)),
             },
             enforced: self.enforced,
-            shard: shard_tag.map(|tag| (tag.name.to_owned(), shard_of(tag.identity()))),
+            shard: shard_tag.map(|tag| Shard::of(tag.name, &tag.value, config.shards)),
             subject: self.subject.iter().map(|tag| tag.label()).collect(),
             refused_locally: 0,
         }

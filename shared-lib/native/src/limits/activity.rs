@@ -3,6 +3,7 @@
 use std::{
     cmp::Reverse,
     collections::{BTreeMap, HashMap},
+    num::NonZeroU8,
     sync::{Mutex, PoisonError},
 };
 
@@ -33,7 +34,8 @@ pub struct KnownLimit {
     pub quota: Quota,
     /// Its `per` tags, each with its JWT issuer if it has one.
     pub per: BTreeMap<String, Option<String>>,
-    pub shard_by: Option<String>,
+    /// The tag, and the number of shards.
+    pub shard_by: Option<(String, NonZeroU8)>,
     pub seen: Micros,
 }
 
@@ -135,7 +137,7 @@ impl Seen {
                 name: charge.limit.clone(),
                 quota: charge.quota,
                 per: per.collect(),
-                shard_by: charge.shard.as_ref().map(|(tag, _)| tag.clone()),
+                shard_by: charge.shard.as_ref().map(|shard| (shard.by.clone(), shard.count)),
                 seen: now(),
             };
             self.limits.insert(charge.limit.clone(), limit);

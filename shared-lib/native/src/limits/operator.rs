@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, time::Duration};
 use serde::{Deserialize, Serialize};
 use weir_core::{
     Micros,
-    limits::{Charge, Quota, Verdict, counter_key, shard_of},
+    limits::{Charge, Quota, Shard, Verdict, counter_key},
 };
 
 use super::{Busy, KnownLimit, activity, script};
@@ -82,10 +82,13 @@ impl Operator {
             let issuer = seen.map(|seen| issuer.unwrap_or(seen)).unwrap_or_default();
             (tag.as_str(), [issuer.as_bytes(), value.as_bytes()])
         });
-        let shard = identities.clone().find(|(tag, _)| known.shard_by.as_deref() == Some(tag));
+        let shard = known
+            .shard_by
+            .as_ref()
+            .and_then(|(by, count)| Some(Shard::of(by, subject.get(by)?.as_bytes(), *count)));
         let charge = Charge {
             key: counter_key(limit, identities).short(),
-            shard: shard.map(|(tag, identity)| (tag.to_owned(), shard_of(identity))),
+            shard,
             limit: known.name.clone(),
             quota: known.quota,
             cost: 0,

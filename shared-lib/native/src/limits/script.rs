@@ -1,6 +1,6 @@
 //! Speaks to `charge.lua`: names its keys, packs its arguments and unpacks its verdicts.
 
-use std::collections::HashMap;
+use std::{collections::HashMap, sync::LazyLock};
 
 use base64::{Engine, prelude::BASE64_URL_SAFE_NO_PAD};
 use weir_core::{
@@ -12,15 +12,30 @@ use crate::{Name, Redis, Result, stores::redis::script};
 
 script!(CHARGE, "charge.lua");
 
+/// For each 256th of the Cluster's slots, the first hash tag of the form `shard.N` that falls in it.
+/// Tags taken at random would load a few nodes unevenly.
+static SHARD_TAGS: LazyLock<[String; 256]> = LazyLock::new(|| {
+    const SLOTS: u16 = 16_384;
+    let place = |tag: &str| {
+        crc16::State::<crc16::XMODEM>::calculate(tag.as_bytes()) % SLOTS / (SLOTS / 256)
+    };
+    let mut tags = [const { String::new() }; 256];
+    for tag in (0..10_000).rev().map(|number| format!("shard.{number}")) {
+        let place = usize::from(place(&tag));
+        tags[place] = tag;
+    }
+    tags
+});
+
 pub fn shard(charge: &Charge) -> Option<u8> {
-    charge.shard.as_ref().map(|(_, shard)| *shard)
+    charge.shard.as_ref().map(|shard| shard.place)
 }
 
 /// The braces put a namespace's keys, or one shard's, in one Cluster slot.
 fn prefix(namespace: &Name, shard: Option<u8>) -> String {
     match shard {
         None => format!("weir:{{{namespace}}}:"),
-        Some(shard) => format!("weir:{{{namespace}.{shard}}}:"),
+        Some(place) => format!("weir:{{{}}}:{namespace}:", SHARD_TAGS[usize::from(place)]),
     }
 }
 
@@ -79,4 +94,15 @@ pub async fn charge(
         Verdict { wait, remaining: remaining as u32, reset, size: size as u32, span }
     });
     Ok(requests.iter().map(|request| verdicts.by_ref().take(request.len()).collect()).collect())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::SHARD_TAGS;
+
+    #[test]
+    fn every_place_has_a_tag_and_it_never_changes() {
+        assert!(SHARD_TAGS.iter().all(|tag| !tag.is_empty()));
+        assert_eq!([&SHARD_TAGS[0], &SHARD_TAGS[255]], ["shard.20", "shard.70"]);
+    }
 }

@@ -40,7 +40,7 @@ impl Changes {
     fn merge(&mut self, other: Self) {
         match (&mut *self, other) {
             (Self::Documents(own), Self::Documents(more)) if own.len() <= MOST_IDS => {
-                own.extend(more)
+                own.extend(more);
             }
             _ => *self = Self::Everything,
         }

@@ -82,7 +82,7 @@ impl Lookups {
             for write in &writes {
                 match write {
                     CacheWrite::Finish { entry, version, fill } => {
-                        fills.push((entry, version, fill))
+                        fills.push((entry, version, fill));
                     }
                     CacheWrite::Invalidate { document, .. } => invalid.push(*document),
                 }
