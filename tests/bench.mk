@@ -1,1 +1,10 @@
-# The benchmarks.
+.PHONY: bench
+
+# `make bench ONLY="cell replay"` runs the rows whose names contain one of those words.
+# LIMITADOR_SERVER names the peer's binary. docs/performance.md has the method.
+bench: build
+	@# Together with weir-cli, so that the two share their compiled dependencies.
+	$(CARGO) build --locked --release -p weir-cli -p weir-bench-native
+	$(CARGO) build --locked --profile wasm $(WASM) -p weir-bench-wasm
+	@# The driver only starts programs and adds up, so it needs no optimising.
+	$(CARGO) bench --locked --profile dev --workspace --exclude weir-filter --bench bench -- $(ONLY)

@@ -1,0 +1,251 @@
+//! One Envoy under test, with all that stands behind it.
+
+use std::{net::SocketAddr, process::Command};
+
+use tempfile::TempDir;
+use weir_tests::{
+    Bootstrap, Envoy, NAMESPACE, Postgres, Process, Redis, Service, Value, free_address, json,
+};
+
+use crate::{
+    bloom,
+    fleet::Shards,
+    limitador,
+    machine::{self, Cores},
+};
+
+/// Each tag, with what it may send in a period. A minute keeps every device's counter alive.
+pub const LIMITS: [(&str, u32); 3] = [("device", 100), ("product", 600_000), ("tenant", 6_000_000)];
+pub const PERIOD_SECONDS: u32 = 60;
+pub const ITEMS: u32 = 1_000_000;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Proxy {
+    Bare,
+    EmptyFilter,
+    /// With the first so many of [`LIMITS`].
+    Limitador(usize),
+    Cells(usize),
+    Window,
+    /// One rule of each guard, none of which matches.
+    Unmatched,
+    /// So many limits on different paths, of which the last matches.
+    Rules(usize),
+    /// On a Redis Cluster of so many shards.
+    Sharded(usize),
+    KeysInRedis,
+    KeysInPostgres,
+    Detached,
+    /// With no room in the filter for answers.
+    DetachedUncached,
+    Bloom,
+    Cache,
+}
+
+fn cell((tag, most): (&str, u32)) -> Value {
+    let quota = json!({ "rate": most, "period": format!("{PERIOD_SECONDS}s") });
+    json!({ "name": tag, "per": [tag], "cell": quota })
+}
+
+fn with(mut object: Value, more: Value) -> Value {
+    object.as_object_mut().unwrap().extend(more.as_object().unwrap().clone());
+    object
+}
+
+/// Filter JSON with these rules, and the tags that they name.
+pub fn filter(rules: Value) -> Value {
+    let text = rules.to_string();
+    let tags = ["device", "product", "tenant", "user"].into_iter();
+    let tags = tags.filter(|tag| text.contains(&format!("\"{tag}\"")));
+    let tags = tags.map(|tag| (tag, json!({ "header": format!("x-{tag}") })));
+    // A stall then shows as latency, and not as a fallback that ends the run.
+    let service = json!({ "cluster": "weir", "timeout": "10s" });
+    with(
+        rules,
+        json!({ "namespace": NAMESPACE, "service": service, "tags": Value::from_iter(tags) }),
+    )
+}
+
+impl Proxy {
+    pub fn is_weir(self) -> bool {
+        !matches!(self, Self::Bare | Self::EmptyFilter | Self::Limitador(_))
+    }
+
+    pub fn filter(self) -> Value {
+        let path = |pattern: &str| json!({ "match": { "path": pattern } });
+        let device = cell(LIMITS[0]);
+        let orders =
+            json!({ "name": "orders", "match": { "methods": ["POST"] }, "caller": ["user"] });
+        let keys = |more: Value| json!({ "idempotency": [with(orders.clone(), more)] });
+        let detached = keys(json!({ "detach": { "cluster": "weir-detached" } }));
+        let items = json!({ "name": "items", "id": "integer", "bloom": "items" });
+        let items = with(items, path("/items/{id}"));
+        filter(match self {
+            Self::Bare | Self::EmptyFilter | Self::Limitador(_) => json!({}),
+            Self::Cells(count) => json!({ "limits": LIMITS.map(cell)[..count] }),
+            Self::Window => {
+                let window = json!({ "max": LIMITS[0].1, "period": format!("{PERIOD_SECONDS}s") });
+                json!({ "limits": [{ "name": "device", "per": ["device"], "window": window }] })
+            }
+            Self::Unmatched => json!({
+                "limits": [with(device, path("/v2/**"))], "idempotency": [orders], "lookups": [items],
+            }),
+            Self::Rules(count) => {
+                let other = |number: usize| {
+                    let named = with(device.clone(), json!({ "name": format!("api{number}") }));
+                    with(named, path(&format!("/v1/api{number}/**")))
+                };
+                let last = with(device.clone(), path("/v1/telemetry/**"));
+                json!({ "limits": Value::from_iter((1..count).map(other).chain([last])) })
+            }
+            Self::Sharded(_) => json!({ "limits": [device], "shard_by": "device" }),
+            Self::KeysInRedis => keys(json!({ "store": "redis" })),
+            Self::KeysInPostgres => keys(json!({})),
+            Self::Detached => detached,
+            Self::DetachedUncached => with(detached, json!({ "memory": { "replays": "1KB" } })),
+            Self::Bloom => json!({ "lookups": [items] }),
+            Self::Cache => {
+                json!({ "lookups": [with(items, json!({ "cache": { "ttl": "10m" } }))] })
+            }
+        })
+    }
+}
+
+pub struct Stores {
+    pub redis: Shards,
+    pub postgres: Option<Postgres>,
+}
+
+impl Stores {
+    pub async fn redis_only() -> Self {
+        Self { redis: Shards::Single(Redis::start().await), postgres: None }
+    }
+
+    /// Postgres keeps its default durability: each commit is flushed.
+    pub async fn with_postgres() -> Self {
+        let postgres = Postgres::start_with(&["max_connections=200"]).await;
+        Self { postgres: Some(postgres), ..Self::redis_only().await }
+    }
+
+    pub fn postgres(&self) -> &Postgres {
+        self.postgres.as_ref().unwrap()
+    }
+
+    /// A `weir` command, given as words, on these stores.
+    pub fn weir(&self, words: &str) -> tokio::process::Command {
+        let mut command = tokio::process::Command::new(weir_tests::tools::weir());
+        command.args(words.split(' ')).env("WEIR_NAMESPACE", NAMESPACE);
+        command.env("WEIR_REDIS", self.redis.url());
+        command.envs(self.postgres.iter().map(|postgres| ("WEIR_POSTGRES", postgres.url())));
+        command
+    }
+
+    pub async fn serve(&self) -> Service {
+        Service::start_command(self.weir("serve").into_std()).await
+    }
+}
+
+pub struct Application {
+    pub address: SocketAddr,
+    _process: Process,
+    _directory: TempDir,
+}
+
+impl Application {
+    pub async fn start() -> Self {
+        let (address, directory) = (free_address(), TempDir::new().unwrap());
+        let mut command = Command::new(machine::native_program());
+        command.args(["application", &address.to_string()]);
+        let process = Process::spawn("application", command, directory.path().join("log"));
+        until_listening(&process, address).await;
+        Self { address, _process: process, _directory: directory }
+    }
+
+    /// An Envoy with one worker before it, on Envoy's own core.
+    pub async fn envoy(
+        &self,
+        filter: &Value,
+        service: SocketAddr,
+        edit: impl FnOnce(&mut Bootstrap),
+    ) -> Envoy {
+        let mut bootstrap = Bootstrap::render(filter, self.address, service);
+        bootstrap.workers = 1;
+        edit(&mut bootstrap);
+        machine::run_on(Cores::Envoy);
+        let envoy = Envoy::start(bootstrap).await;
+        machine::run_on(Cores::Rest);
+        envoy
+    }
+}
+
+pub async fn until_listening(process: &Process, address: SocketAddr) {
+    process.until_ready(async || tokio::net::TcpStream::connect(address).await.is_ok()).await;
+}
+
+/// How many requests this Envoy has sent to the application.
+pub async fn forwarded(envoy: &Envoy) -> f64 {
+    envoy.stat(r"^cluster\.application\.upstream_rq_total$").await as f64
+}
+
+pub struct Contestant {
+    pub proxy: Proxy,
+    pub envoy: Envoy,
+    service: Option<Service>,
+    peer: Option<Process>,
+    stores: Stores,
+    _directory: TempDir,
+}
+
+impl Contestant {
+    pub async fn start(proxy: Proxy, application: &Application) -> Self {
+        use Proxy::*;
+        let stores = match proxy {
+            Sharded(count) => Stores { redis: Shards::cluster(count).await, postgres: None },
+            KeysInPostgres | Detached | DetachedUncached | Bloom | Cache => {
+                Stores::with_postgres().await
+            }
+            _ => Stores::redis_only().await,
+        };
+        let directory = TempDir::new().unwrap();
+        let (mut service, mut peer, mut address) = (None, None, free_address());
+        if let Limitador(count) = proxy {
+            let started = limitador::start(count, &stores.redis.all()[0], directory.path()).await;
+            (peer, address) = (Some(started.0), started.1);
+        } else if proxy.is_weir() {
+            address = service.insert(stores.serve().await).address;
+        }
+        let edit = |bootstrap: &mut Bootstrap| match proxy {
+            Bare => drop(bootstrap.filters().remove(0)),
+            EmptyFilter => {
+                bootstrap.plugin()["vm_config"]["code"]["local"]["filename"] =
+                    json!(machine::wasm_module());
+            }
+            Limitador(count) => limitador::install(bootstrap, count),
+            _ => {}
+        };
+        let envoy = application.envoy(&proxy.filter(), address, edit).await;
+        if matches!(proxy, Bloom | Cache) {
+            bloom::attach(&stores, ITEMS).await;
+            bloom::until_loaded(&envoy).await;
+        }
+        Self { proxy, envoy, service, peer, stores, _directory: directory }
+    }
+
+    /// How many keys Redis holds.
+    pub async fn keys(&self) -> u64 {
+        self.stores.redis.all()[0].run(&["DBSIZE"]).await
+    }
+
+    /// Of Envoy, the service, Redis and Postgres.
+    pub fn cpu_micros(&self) -> [f64; 4] {
+        let service = self.service.as_ref().map(|service| &service.process).or(self.peer.as_ref());
+        let redis = self.stores.redis.all().iter().map(|redis| &redis.process);
+        let postgres = self.stores.postgres.as_ref().map(|postgres| &postgres.process);
+        [
+            machine::cpu_micros(&self.envoy.process),
+            service.map_or(0.0, machine::cpu_micros),
+            redis.map(machine::cpu_micros).sum(),
+            postgres.map_or(0.0, machine::cpu_micros),
+        ]
+    }
+}
