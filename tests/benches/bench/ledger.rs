@@ -12,7 +12,7 @@ use crate::{
 };
 
 const TITLES: [&str; 4] = [
-    "`pgbench`, 128 clients, one claim per commit",
+    "`pgbench`, one claim per commit, at the best of 8, 32 and 128 clients",
     "Library, 128 callers",
     "Library, 1,000 callers",
     "Consumer API over HTTP, 128 connections",
@@ -37,8 +37,11 @@ pub async fn claims() {
     };
     let (api, mut rounds) = (Requests::MessageClaims.over(128), Vec::new());
     for _ in 0..ROUNDS {
-        let plain = pgbench(&postgres).await;
-        empty().await;
+        let mut plain = 0.0;
+        for clients in [8, 32, 128] {
+            plain = pgbench(&postgres, clients).await.max(plain);
+            empty().await;
+        }
         rounds.push([
             plain,
             checked(sender.native(&library, 128, ROUND_SECONDS).await).await,
@@ -55,9 +58,9 @@ pub async fn claims() {
     }
 }
 
-async fn pgbench(url: &str) -> f64 {
+async fn pgbench(url: &str, clients: u32) -> f64 {
     let mut command = Command::new(tools::tool("pgbench"));
-    command.args(["--no-vacuum", "--protocol=prepared", "--client=128"]);
+    command.args(["--no-vacuum", "--protocol=prepared", &format!("--client={clients}")]);
     command.arg(format!("--time={ROUND_SECONDS}"));
     command.arg("--file").arg(tools::repository().join("tests/benches/bench/claim.sql"));
     let output = output_of(command.arg(url)).await;

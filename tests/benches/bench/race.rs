@@ -131,10 +131,8 @@ impl Lane {
             }
             (_, Limitador(_)) => {
                 let allowed = envoy.stat(r"^cluster\.application\.ratelimit\.ok$").await;
-                (
-                    all_pass && allowed as f64 >= requests && self.contestant.keys().await > 1000,
-                    None,
-                )
+                let is_counting = self.contestant.keys().await as f64 >= requests.min(1000.0);
+                (all_pass && allowed as f64 >= requests && is_counting, None)
             }
             (Devices(_), _) => (all_pass, Some("limit__device__allowed")),
             (Retries, DetachedUncached) => (all_answered, Some("idempotency__orders__replayed")),
