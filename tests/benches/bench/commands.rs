@@ -25,7 +25,7 @@ const COMMANDS: [&str; 19] = [
     "limit reset device device=d1000000007",
     "key list",
     "key list --state unknown",
-    "key show 0000000000000000000000000000000000000000000000000000000000000007",
+    "key show KEY",
     "bloom attach ids --file ids.txt --id integer",
     "bloom add ids 99999999",
     "bloom rebuild ids",
@@ -38,7 +38,7 @@ pub async fn at_two_sizes() {
     heading("Command | Usual ms | MB | Ten times ms | MB");
     let cells = |cost: &Cost| format!("{:.0} | {:.0}", cost.seconds * 1e3, cost.peak_bytes / 1e6);
     for ((words, usual), large) in COMMANDS.iter().zip(&usual).zip(&large) {
-        println!("| `weir {words:.42}` | {} | {} |", cells(usual), cells(large));
+        println!("| `weir {words}` | {} | {} |", cells(usual), cells(large));
     }
 }
 
@@ -72,7 +72,8 @@ async fn costs(scale: u32) -> Vec<Cost> {
     machine::run_on(Cores::Both);
     let mut costs = Vec::new();
     for words in COMMANDS {
-        costs.push(cost_of(stores.weir(words).current_dir(&directory)).await);
+        let words = words.replace("KEY", &format!("{:064x}", 7));
+        costs.push(cost_of(stores.weir(&words).current_dir(&directory)).await);
     }
     costs
 }

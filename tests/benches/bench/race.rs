@@ -100,7 +100,9 @@ impl Lane {
 
     async fn round(&mut self) {
         let (before, to) = (self.contestant.cpu_micros(), self.contestant.envoy.client.address);
-        let sample = self.sender.send(self.load, to, ROUND_SECONDS).await;
+        // Otherwise opening the connections would be much of the round.
+        let seconds = if self.load.connections > 128 { 2 * ROUND_SECONDS } else { ROUND_SECONDS };
+        let sample = self.sender.send(self.load, to, seconds).await;
         // What the last requests left to do belongs to this round.
         sleep_ms(50).await;
         let after = self.contestant.cpu_micros();
