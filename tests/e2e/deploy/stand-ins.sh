@@ -60,11 +60,14 @@ for built in target/{debug,wasm,wasm32-unknown-unknown/wasm}; do
 done | xargs cp --archive --parents --target-directory "$root/src"
 cargo_home=${CARGO_HOME:-$HOME/.cargo}
 {
-  gcc=$(dirname "$(cc -print-libgcc-file-name)") libc=$(dirname "$(realpath "$(cc -print-file-name=libc.so)")")
+  gcc=$(dirname "$(cc -print-libgcc-file-name)")
+  libc=$(dirname "$(realpath "$(cc -print-file-name=libc.so)")")
   with_libraries "$tools"/bin/{cargo,rustc} /usr/bin/{cc,as,ar,ld} "$gcc"/{cc1,collect2,lto-wrapper} \
     "$tools"/lib/rustlib/*/bin/rust-lld
   ls -d "$gcc"/{include,*.o,libgcc*,liblto_plugin.so} /usr/include /etc/ssl/certs/ca-certificates.crt \
-    "$libc"/{*crt*.o,lib{c,m}.so*,libmvec.so.1,libgcc_s.so.1,lib{c_nonshared,dl,rt,util,pthread}.a} \
+    "$libc"/{*crt*.o,lib{c,m}.so*,libgcc_s.so.1,lib{c_nonshared,dl,rt,util,pthread}.a} \
     "$tools"/lib/rustlib/*/lib "$tools"/lib/rustlib/*/bin/gcc-ld "$cargo_home"/registry/{index,cache,src}
+  # These two are linker scripts, which name further files.
+  grep -ohP ' \K/\S*/lib\S+' "$libc"/lib{c,m}.so
 } | image rust "ENV CARGO_HOME=$cargo_home CARGO_NET_OFFLINE=true"
 echo "export PROFILE=debug"
