@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Builds stand-ins for the official images from the pinned tools and this machine's C compiler, for
+# Builds stand-ins for the official images from the pinned tools and Debian's gcc and prometheus, for
 # a machine that reaches no registry. Prints the variables that make docker-compose use them.
 set -euo pipefail
 cd "$(dirname "$0")/../../.."
@@ -11,7 +11,7 @@ chmod 755 "$root"
 # The files, and the libraries that they link, each by the name that is asked for.
 with_libraries() {
   printf '%s\n' "$@"
-  { ldd "$@" 2>/dev/null || true; } | grep -oP '/\S+(?= \(0x)' | xargs realpath --no-symlinks
+  ldd "$@" | grep -oP '/\S+(?= \(0x)' | xargs realpath --no-symlinks
 }
 
 # image NAME [DOCKERFILE_LINE...] holds a shell, what is in $root, and the paths on standard input.
@@ -49,7 +49,7 @@ exec postgres -D /tmp/data -h "*" -k /tmp'
   ls -d "$tools"/share/{*.bki,*.sql,*.txt,*.sample,extension,timezonesets,tsearch_data,zoneinfo}
 } | image postgres 'USER postgres' 'CMD ["start"]'
 
-with_libraries "$(command -v prometheus)" |
+with_libraries /usr/bin/prometheus |
   image prometheus 'WORKDIR /tmp' 'CMD ["prometheus", "--config.file=/etc/prometheus/prometheus.yml"]'
 
 # It holds the crates too, and those that this checkout has compiled, so the build needs no network.
