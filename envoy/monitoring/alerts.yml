@@ -32,6 +32,12 @@ groups:
         annotations:
           summary: Over 5% of absent ids pass {{ $labels.rule }}. After many deletes, run `weir bloom rebuild`.
 
+      - alert: WeirWronglyAbsent
+        expr: sum by (rule) (increase(weir_filter_lookup_total{outcome="wrongly_absent"}[10m])) > 0
+        labels: { severity: warning }
+        annotations:
+          summary: The application found ids that {{ $labels.rule }} would refuse. Do not enforce it yet.
+
       - alert: WeirFeedStale
         expr: max by (bloom) (weir_feed_lag_seconds) > 30
         for: 2m

@@ -20,16 +20,19 @@ tests:
           - { labels: '{alertname="WeirKeyedRequestsRefused", rule="lasting"}', value: 1 }
           - { labels: '{alertname="WeirStoreFailing", kind="claims"}', value: 1 }
 
-  - name: one unknown outcome fires, for ten minutes
+  - name: one unknown outcome or wrong verdict fires, for ten minutes
     interval: 1m
     input_series:
       - { series: 'weir_filter_idempotency_total{rule="orders", outcome="outcome_unknown"}', values: 0 0 1x20 }
       - { series: 'weir_filter_idempotency_total{rule="events", outcome="outcome_unknown"}', values: 0x22 }
+      - { series: 'weir_filter_lookup_total{rule="trial", outcome="wrongly_absent"}', values: 0 0 1x20 }
+      - { series: 'weir_filter_lookup_total{rule="sound", outcome="would_refuse"}', values: 0+1x22 }
     promql_expr_test:
       - expr: *firing
         eval_time: 3m
         exp_samples:
           - { labels: '{alertname="WeirUnknownOutcomes", rule="orders"}', value: 1 }
+          - { labels: '{alertname="WeirWronglyAbsent", rule="trial"}', value: 1 }
       - { expr: *firing, eval_time: 20m, exp_samples: [] }
 
   - name: false positives fire by their share, and not on a trickle
