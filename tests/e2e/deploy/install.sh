@@ -15,8 +15,7 @@ fi
 env -i ./weir check weir.json
 envoy --mode validate --log-level error --config-path envoy.yaml
 
-# It installs what is committed. Only the compiled dependencies are shared with the checkout.
-cargo install --locked --debug --git "file://$repository" --root "$work" \
-  --target-dir "$repository/target" weir-cli
+# It installs what is committed, not the working tree.
+cargo install --locked --debug --git "file://$repository" --root "$work" weir-cli
 "$work/bin/weir" render envoy weir.json --module weir.wasm | cmp - envoy.yaml
 echo "the archive and the installed weir both work outside the checkout"

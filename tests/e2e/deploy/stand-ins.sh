@@ -33,7 +33,8 @@ script() {
   install -D -m 755 <(printf '#!/bin/sh\nset -e\n%s\n' "$2") "$root/usr/local/bin/$1"
 }
 
-image base </dev/null
+# Any Rust program links these, and the official image has them.
+with_libraries /lib/*-linux-gnu/lib{gcc_s.so.1,m.so.6} | image base
 
 with_libraries "$tools/bin/envoy" | image envoy 'CMD ["envoy", "-c", "/etc/envoy/envoy.yaml"]'
 
