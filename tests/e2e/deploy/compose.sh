@@ -29,7 +29,7 @@ echo "$said"
 statuses=$(grep -oP '(HTTP/1.1 \K\d+| \K\d{3}$)' <<<"$said" | xargs)
 expect statuses "201 201 202 202 202 202 202 429 429 404 200" "$statuses"
 expect replays 1 "$(grep -ci '^idempotent-replayed: true' <<<"$said")"
-expect "the meta view" '{"title":"Item 7","price":107}' "$(tail -n 1 <<<"$said")"
+expect "the meta view" '{"price":107,"title":"Item 7"}' "$(tail -n 1 <<<"$said")"
 
 "${compose[@]}" exec -T weir weir doctor --envoy envoy:9901
 
