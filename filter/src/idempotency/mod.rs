@@ -68,7 +68,7 @@ impl<'c> Guard<'c> {
 
     pub fn body_needed(&self) -> Option<usize> {
         let is_read = self.caller.is_ok() || self.passes_if_stream;
-        (self.enforced && is_read).then_some(self.rule.max_body.0)
+        (is_read && (self.enforced || self.rule.trace)).then_some(self.rule.max_body.0)
     }
 
     pub async fn run(self, exchange: &mut Exchange<'c>) {
@@ -118,12 +118,25 @@ impl<'c> Guard<'c> {
         }
     }
 
-    /// Forwards at once and untouched, and then works out what enforcing would have done.
+    /// Forwards the request, and works out what enforcing would have done. It waits for nothing,
+    /// unless `trace` needs its fingerprint.
     async fn observe(&self, exchange: &mut Exchange<'c>) -> Result<&'static str, Refusal> {
         exchange.stream.copy_body(Some(self.rule.max_body.0));
         exchange.stream.watch(Watch::Answer(self.rule.max_answer.0));
+        if !self.rule.trace {
+            exchange.forward();
+        }
+        let keyed = self.identify(exchange).await;
+        if let Ok(Some(keyed)) = &keyed
+            && self.rule.trace
+        {
+            trace::add(exchange.headers_mut(), &keyed.identity);
+        }
         exchange.forward();
-        let Some(keyed) = self.identify(exchange).await? else { return Ok("unkeyed") };
+        let Some(keyed) = keyed? else { return Ok("unkeyed") };
+        if exchange.config.service.is_none() {
+            return Ok("would_run");
+        }
         match claim(exchange, &keyed.claim).await? {
             Decision::Won { .. } => {
                 let outcome = self.outcome(exchange, &keyed, &exchange.stream.ending().await);

@@ -183,14 +183,9 @@ impl Lookup<'_, '_> {
     }
 
     fn with_vary<T>(&self, act: impl FnOnce(&mut Vary) -> T) -> T {
-        act(self
-            .exchange
-            .worker
-            .lookups
-            .vary
-            .borrow_mut()
-            .entry(self.rule.name.to_string())
-            .or_default())
+        let mut by_rule = self.exchange.worker.lookups.vary.borrow_mut();
+        let new = || Vary::new(self.exchange.config);
+        act(by_rule.entry(self.rule.name.to_string()).or_insert_with(new))
     }
 
     fn count(&self, outcome: &'static str) {

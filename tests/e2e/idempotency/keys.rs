@@ -252,6 +252,27 @@ async fn tracing_carries_the_key_and_drops_a_clients_own_copies() {
 }
 
 #[tokio::test]
+async fn with_no_service_a_rule_that_only_observes_still_sends_the_fingerprint() {
+    let stack = Stack::start(with(
+        rule(json!({ "enforce": "0%", "trace": true })),
+        json!({ "service": null }),
+    ))
+    .await;
+    let post = || stack.post("/orders").header("x-user", "ann").key("k");
+    for call in [
+        post().json("[1]"),
+        post().json("[ 1.0 ]"),
+        post().json("[2]"),
+        post().body(vec![0; 3 << 20]),
+    ] {
+        assert_eq!(call.await.outcome(), "201");
+    }
+    let received = stack.app.received();
+    let [a, b, c, too_large] = [0, 1, 2, 3].map(|run| received[run].header("x-weir-fingerprint"));
+    assert!(a.is_some() && a == b && a != c && too_large.is_none());
+}
+
+#[tokio::test]
 async fn at_zero_percent_nothing_is_refused_or_replayed_but_all_is_counted() {
     let stack = in_redis(with(detached(), json!({ "enforce": "0%" }))).start().await;
     let post = || stack.post("/orders").header("x-user", "ann");

@@ -137,6 +137,15 @@ async fn only_the_owner_ends_a_claim_and_a_release_may_overtake_it() {
 }
 
 #[tokio::test]
+async fn an_absurd_claim_fails_nobody_in_its_batch() {
+    let (redis, postgres) = (Redis::start().await, Postgres::start().await);
+    let keys = Idempotency::new(redis.client(), Some(postgres.client()), AnswerKeys::default());
+    let absurd = Claim { ttl: u64::MAX / 2, note: "a\0b".to_owned(), ..claim(Store::Postgres, 1) };
+    let decisions = try_claims(&keys, "shop", vec![absurd, claim(Store::Postgres, 2)]).await;
+    assert_eq!(decisions[1], Decision::Won { recovery: false });
+}
+
+#[tokio::test]
 async fn expired_rows_are_deleted() {
     let stack = Stack::with_postgres(rule(json!({}))).await;
     order(&stack, "kept").await;

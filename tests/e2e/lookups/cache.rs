@@ -153,6 +153,15 @@ async fn a_token_that_envoy_has_removed_still_counts_as_a_credential() {
 }
 
 #[tokio::test]
+async fn a_forwarded_tag_keeps_its_documents_apart() {
+    let tags = json!({ "tags": { "site": { "header": "x-site", "forward": "x-tenant" } } });
+    let stack = Stack::start(with(rule(with(cached(), json!({ "bloom": null }))), tags)).await;
+    for (site, run) in [("a", 1), ("b", 2), ("a", 1)] {
+        assert_eq!(stack.get("/items/7").header("x-site", site).await.json()["run"], run);
+    }
+}
+
+#[tokio::test]
 async fn each_origin_gets_its_own_cors_header_once() {
     let added = json!([{ "header": { "key": "x-route", "value": "1" } }]);
     let setup = Setup::new(rule(with(cached(), json!({ "bloom": null })))).envoy(move |envoy| {

@@ -4,6 +4,7 @@ use std::{collections::BTreeSet, time::UNIX_EPOCH};
 
 use crate::{
     Micros, SECOND,
+    config::Config,
     digest::{Digest, Hasher, ShortDigest},
     http::{Answer, Headers, Request, form_fields, names_a_credential},
     tags::Proxy,
@@ -89,9 +90,21 @@ pub fn may_remember_missing(answer: &Answer) -> bool {
 /// A variant is a digest of these names with their values, and an answer is stored only under one
 /// that covers its `Vary`. So proxies that know different names miss, but never mismatch.
 #[derive(Clone, Debug, Default)]
-pub struct Vary(BTreeSet<String>);
+pub struct Vary {
+    names: BTreeSet<String>,
+    most: usize,
+}
 
 impl Vary {
+    /// It starts with the headers in which proxies say who is calling. Clients never send those, so
+    /// an application that answers by them seldom lists them.
+    pub fn new(config: &Config) -> Self {
+        let forwarded = config.tags.values().filter_map(|tag| tag.forward.as_deref());
+        let names: BTreeSet<_> =
+            forwarded.chain(["x-forwarded-client-cert"]).map(str::to_owned).collect();
+        Self { most: names.len() + MAX_VARY, names }
+    }
+
     /// Says whether the answer can be cached under the names that are now known.
     pub fn learn(&mut self, answer: &Answer) -> bool {
         let listed = answer.headers.members("vary");
@@ -100,9 +113,9 @@ impl Vary {
         if answer.headers.has("content-encoding") {
             names.insert("accept-encoding".to_owned());
         }
-        let fits = !names.contains("*") && self.0.union(&names).count() <= MAX_VARY;
+        let fits = !names.contains("*") && self.names.union(&names).count() <= self.most;
         if fits {
-            self.0.append(&mut names);
+            self.names.append(&mut names);
         }
         fits
     }
@@ -110,7 +123,7 @@ impl Vary {
     /// `scope` keeps apart what the request's headers do not.
     pub fn variant(&self, request: &Request, scope: &[&[u8]]) -> ShortDigest {
         let target = [":scheme", ":authority", ":path"].into_iter();
-        let names = target.chain(self.0.iter().map(String::as_str));
+        let names = target.chain(self.names.iter().map(String::as_str));
         let start = Hasher::new("variant").list(scope);
         let hasher = names.fold(start, |sum, name| sum.part(name).list(request.headers.all(name)));
         hasher.finish().short()

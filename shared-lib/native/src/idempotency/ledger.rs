@@ -8,6 +8,8 @@ use std::{
 use tokio::sync::OnceCell;
 use tokio_postgres::Row;
 use weir_core::{
+    Micros,
+    config::Span,
     digest::Digest,
     idempotency::{Claim, Decision, Outcome, Owner, Record, Settle, State, Store},
 };
@@ -120,15 +122,19 @@ impl Tables {
         further: &[&dyn Parameter],
     ) -> Result<Vec<Row>> {
         let each = || claims.iter().map(|(_, claim)| *claim);
+        // A batch holds many namespaces' claims, so no value of one may fail the statement.
+        let span = |micros: Micros| micros.min(Span::MAX) as i64;
         let columns: [&dyn Parameter; 8] = [
             &each().map(|claim| &claim.key.0[..]).collect::<Vec<_>>(),
             &claims.iter().map(|(namespace, _)| &***namespace).collect::<Vec<_>>(),
             &each().map(|claim| &claim.owner[..]).collect::<Vec<_>>(),
             &each().map(|claim| &claim.fingerprint.0[..]).collect::<Vec<_>>(),
             &each().map(|claim| claim.credential.as_ref().map(|c| &c.0[..])).collect::<Vec<_>>(),
-            &each().map(|claim| claim.deadline as i64).collect::<Vec<_>>(),
-            &each().map(|claim| claim.ttl as i64).collect::<Vec<_>>(),
-            &each().map(|claim| claim.note.as_str()).collect::<Vec<_>>(),
+            &each().map(|claim| span(claim.deadline)).collect::<Vec<_>>(),
+            &each().map(|claim| span(claim.ttl)).collect::<Vec<_>>(),
+            &each()
+                .map(|claim| claim.note.split('\0').next().unwrap_or_default())
+                .collect::<Vec<_>>(),
         ];
         self.query(sql, &[&columns[..], further].concat()).await
     }
