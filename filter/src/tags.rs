@@ -15,6 +15,8 @@ use crate::{exchange::Exchange, host, service::Lane, worker::Worker};
 
 /// How long a registry entry is trusted, from when it was asked for.
 const FRESH_FOR: Micros = 1500 * MILLISECOND;
+/// A client that is unknown has often just connected, with its event on the way.
+const UNKNOWN_FOR: Micros = 200 * MILLISECOND;
 
 /// Each entry with when it was asked for. `None` is a device that the registry does not have.
 pub type Devices = Lru<Find, (Option<Rc<Device>>, Micros)>;
@@ -50,7 +52,9 @@ async fn find_device(worker: &Worker, question: Find) -> Option<Rc<Device>> {
     let asked = host::now();
     let cached = worker.devices.borrow_mut().get(&question).cloned();
     let count = |outcome| worker.metrics.count("registry", "devices", outcome);
-    if let Some((device, _)) = cached.as_ref().filter(|(_, at)| asked - at < FRESH_FOR) {
+    if let Some((device, at)) = &cached
+        && asked - at < if device.is_some() { FRESH_FOR } else { UNKNOWN_FOR }
+    {
         count("cached");
         return device.clone();
     }

@@ -64,12 +64,9 @@ async fn load(redis: &Redis, fixture: &str) {
         redis::Client::open(redis.url()).unwrap().get_multiplexed_async_connection().await.unwrap();
     for words in fixture.lines().map(|line| line.split(' ').collect::<Vec<_>>()) {
         let arguments: Vec<_> = words[2..].iter().map(|word| hex::decode(word).unwrap()).collect();
-        redis::cmd(words[0])
-            .arg(words[1])
-            .arg(arguments)
-            .exec_async(&mut connection)
-            .await
-            .unwrap();
+        let mut write = redis::pipe();
+        write.cmd(words[0]).arg(words[1]).arg(arguments).expire(words[1], 3600);
+        write.exec_async(&mut connection).await.unwrap();
     }
 }
 

@@ -129,12 +129,14 @@ async fn events_keep_presence_and_reconnecting_refills_no_quota() {
     let limit = super::with(window("device", 3, "1h"), json!({ "match": { "path": "/readings" } }));
     let stack = fleet(json!([limit])).service(&["--events=shop"]).start().await;
     add_event(&stack, "type online device d1 client c1").await;
+    until_consumed(&stack).await;
     until_told(&stack, "c1", "x-presence", Some("online")).await;
     assert_eq!(passed(&in_turn(2, || stack.get("/readings").header("x-client", "c1")).await), 2);
 
     add_event(&stack, "type offline device d1 client c1").await;
     until_told(&stack, "c1", "x-presence", Some("offline")).await;
     add_event(&stack, "type online device d1 client c2").await;
+    until_consumed(&stack).await;
     until_told(&stack, "c2", "x-presence", Some("online")).await;
     assert_eq!(passed(&in_turn(3, || stack.get("/readings").header("x-client", "c2")).await), 1);
     assert_eq!(stack.weir("device show d1").await["clients"], json!(["c2"]));
