@@ -29,7 +29,7 @@ async fn absent_ids_stop_at_weir_and_real_ones_cost_no_callout() {
 async fn every_spelling_is_one_id_and_what_is_no_id_passes() {
     let stack = shop(json!({ "match": { "path": "/items/{id}", "except": ["/items/404"] } })).await;
     stack.until_refused("/items/0").await;
-    for spelling in ["7", "007", "+7", "%37"] {
+    for spelling in ["7", "007", "+7", "%37", "-9223372036854775808"] {
         assert_eq!(item(&stack, spelling).await, "200", "{spelling}");
     }
     for absent in ["0777", "-7", "777/", "777;v=1", "99999999999999999999999999"] {

@@ -12,7 +12,7 @@ use weir_tests::{Reply, Setup, Stack, Value, eventually, json};
 use crate::limits::with;
 
 const ITEMS: &str = "create table items (id bigint primary key, title text default 'A', price integer default 1); \
-    insert into items (id) select generate_series(1, 100);";
+    insert into items (id) select generate_series(1, 100) union select -9223372036854775808;";
 
 fn rule(settings: Value) -> Value {
     let items = json!({ "name": "items", "match": { "path": "/items/{id}" }, "id": "integer", "bloom": "items" });

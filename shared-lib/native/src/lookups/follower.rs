@@ -219,7 +219,7 @@ impl Follower {
         let held = self.copy.as_ref().ok().map(|copy| {
             let labels = keeper.definition.labels();
             metrics::gauge!("weir_bloom_ids", &labels).set(copy.state.ids as f64);
-            metrics::gauge!("weir_bloom_fill_ratio", &labels).set(fill(&copy.bloom, 16));
+            metrics::gauge!("weir_bloom_fill_ratio", &labels).set(fill(&copy.bloom));
             Held { seed: copy.state.layout.seed, outgrown: copy.is_outgrown(&keeper.definition) }
         });
         let save_every = self.save_every;

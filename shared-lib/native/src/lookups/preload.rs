@@ -6,7 +6,10 @@ use std::pin::pin;
 
 use futures_util::TryStreamExt;
 use tokio_postgres::Client;
-use weir_core::lookups::bloom::{Bloom, Layout, Loader};
+use weir_core::lookups::{
+    IdKind,
+    bloom::{Bloom, Layout, Loader},
+};
 
 use super::{
     Definition,
@@ -42,8 +45,11 @@ pub async fn preload(definition: &Definition, progress: Progress<'_>) -> Result<
     }
 
     let quoted: &str = facts.get("quoted");
+    // Printing a number here is several times cheaper than having Postgres do it.
+    let as_numbers = definition.kind == IdKind::Integer && !definition.is_set;
+    let cast = if as_numbers { "bigint" } else { "text" };
     let copy = format!(
-        "copy (select {quoted}::text from {table} where {quoted} is not null) to stdout (format binary)"
+        "copy (select {quoted}::{cast} from {table} where {quoted} is not null) to stdout (format binary)"
     );
     let mut expected = match facts.get::<_, Option<i64>>("estimate") {
         Some(estimate) => estimate,
@@ -55,7 +61,8 @@ pub async fn preload(definition: &Definition, progress: Progress<'_>) -> Result<
     let (bloom, ids) = loop {
         let layout = Layout::sized_for(expected, rate, rand::random())
             .ok_or_else(|| Error::invalid(format!("{expected} ids are too many for one bloom")))?;
-        let (bloom, ids) = load(&session, &copy, layout, &|read| progress(read, expected)).await?;
+        let (bloom, ids) =
+            load(&session, &copy, as_numbers, layout, &|read| progress(read, expected)).await?;
         // The planner's estimate can be far off. If so, the count is now known.
         if ids.abs_diff(expected) <= expected / 8 + 1000 && ids <= layout.capacity(rate) {
             break (bloom, ids);
@@ -71,6 +78,7 @@ pub async fn preload(definition: &Definition, progress: Progress<'_>) -> Result<
 async fn load(
     client: &Client,
     copy: &str,
+    as_numbers: bool,
     layout: Layout,
     progress: &(dyn Fn(u64) + Sync),
 ) -> Result<(Bloom, u64)> {
@@ -80,7 +88,12 @@ async fn load(
     // Postgres sends each row as one message. The last message is a trailer, shorter than a row.
     while let Some(row) = rows.try_next().await? {
         if let Some(id) = row.get(prefix..) {
-            loader.add(id);
+            match id.try_into() {
+                Ok(number) if as_numbers => {
+                    loader.add(itoa::Buffer::new().format(i64::from_be_bytes(number)).as_bytes())
+                }
+                _ => loader.add(id),
+            }
             ids += 1;
         }
         prefix = BINARY_COPY_ROW_PREFIX_BYTES;

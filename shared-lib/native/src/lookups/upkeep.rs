@@ -130,7 +130,7 @@ impl Keeper {
 
     fn describe(&self, copy: Option<&Copy>, not_ready: Option<String>) -> Status {
         let Definition { name, kind, ids, false_positive_rate: rate, .. } = &self.definition;
-        let fill = copy.map_or(0.0, |copy| fill(&copy.bloom, usize::MAX));
+        let fill = copy.map_or(0.0, |copy| fill(&copy.bloom));
         Status {
             name: name.to_string(),
             kind: *kind,
@@ -145,9 +145,9 @@ impl Keeper {
     }
 }
 
-/// The share of bits that are set, in up to `pages` pages. Ids spread evenly, so a few will do.
-pub(super) fn fill(bloom: &Bloom, pages: usize) -> f64 {
-    let sample = bloom.pages()[..pages.min(bloom.pages().len())].as_flattened();
+/// The share of bits that are set, in the first pages. Ids spread evenly, so a few will do.
+pub(super) fn fill(bloom: &Bloom) -> f64 {
+    let sample = bloom.pages()[..bloom.pages().len().min(64)].as_flattened();
     let set: u64 = sample.iter().map(|byte| u64::from(byte.count_ones())).sum();
     set as f64 / (sample.len() * 8).max(1) as f64
 }
