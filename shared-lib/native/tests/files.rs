@@ -18,7 +18,7 @@ fn a_device_csv_reads_the_same_however_it_was_saved() {
     let expected = Ok(vec![first, Change::to("d2").unwrap()]);
     for file in [
         "device,client,home_town\n007,c1,\"Zürich, ZH\"\nd2,,\n",
-        "\u{feff}Device ID;Client ID;Home Town\r\n007;c1;Zürich, ZH\r\nd2\r\n",
+        "\u{feff}Device ID;Client ID;Home Town\r\n007;c1;Zürich, ZH\r\nd2;\r\n",
         "sep=\t\nHOME_TOWN\tDEVICE\tCLIENT\nZürich, ZH\t007\tc1\n\n\t\t\n\td2",
         "Fleet export;;;\n;;;\ndevice; client; home_town;\n 007 ; c1; Zürich, ZH;\ndevice; client; home_town;\nd2;;;\n",
     ] {
@@ -31,6 +31,7 @@ fn an_ambiguous_device_csv_names_the_line_and_the_cause() {
     for (file, expected) in [
         ("d1,c1\n", "expected a header row with a `device` column"),
         ("device,town\nd1,Bern\nd2,Zürich, ZH\n", "line 3: \"ZH\" in column 3 has no heading"),
+        ("device,town\nd1,Bern\n1 row\n", "line 3: expected 2 cells, found one"),
         ("device,town\n,Bern\n", "line 2: expected a device id"),
         ("device,town,Town\n", "line 1: the column \"Town\" is there twice"),
         ("device,presence\n", "line 1: the tag group `presence` is kept by Weir itself"),
@@ -55,8 +56,10 @@ fn an_id_file_reads_the_same_however_it_was_saved() {
             "{file:?}"
         );
     }
+    let columns = read_ids("sku-1, in stock", IdKind::Text).unwrap();
+    assert_eq!(columns, ["in stock", "sku-1", "sku-1, in stock"]);
     let text = read_ids("\"a \"\"b\"\"\"\r\n", IdKind::Text).unwrap();
-    assert_eq!(text, ["a \"b\"", "\"a \"\"b\"\"\""]);
+    assert_eq!(text, ["\"a \"\"b\"\"\"", "a \"b\""]);
 }
 
 #[test]

@@ -1,8 +1,12 @@
 //! Reads a file of ids, one to a line, as a spreadsheet or a person would save it.
 
+use std::collections::BTreeSet;
+
 use weir_core::lookups::IdKind;
 
 use crate::{Error, Result};
+
+const SEPARATORS: [char; 3] = [',', ';', '\t'];
 
 /// Every id in its one spelling. A line that is no id is an error, unless it is a title: one
 /// before the first id that starts with a letter or `#` and has a word in it.
@@ -10,13 +14,10 @@ pub fn read_ids(file: &str, kind: IdKind) -> Result<Vec<String>> {
     let mut ids = Vec::new();
     let lines = file.trim_start_matches('\u{feff}').lines().flat_map(|line| line.split('\r'));
     for (index, line) in lines.enumerate() {
-        let cell = line.trim_matches(|c: char| c.is_whitespace() || matches!(c, ',' | ';'));
-        let unquoted = cell.strip_prefix('"').and_then(|cell| cell.strip_suffix('"'));
-        let cell = unquoted.map_or(cell.to_owned(), |cell| cell.replace("\"\"", "\""));
+        let cell = cell_in(line);
         match kind.parse(cell.as_bytes()) {
             _ if cell.is_empty() => {}
-            // Quotes and outer spaces may be part of a text id. An id too many costs nothing.
-            Some(id) if kind == IdKind::Text && id != line => ids.extend([id, line.to_owned()]),
+            Some(_) if kind == IdKind::Text => ids.extend(text_readings(line)),
             Some(id) => ids.push(id),
             None if ids.is_empty() && kind != IdKind::Text && is_title(&cell) => {}
             None => {
@@ -31,6 +32,20 @@ pub fn read_ids(file: &str, kind: IdKind) -> Result<Vec<String>> {
         return Err(Error::invalid(format!("the file has no ids of type {kind}")));
     }
     Ok(ids)
+}
+
+/// Without the space, separators and quotes around it.
+fn cell_in(text: &str) -> String {
+    let cell = text.trim_matches(|c: char| c.is_whitespace() || SEPARATORS.contains(&c));
+    let unquoted = cell.strip_prefix('"').and_then(|cell| cell.strip_suffix('"'));
+    unquoted.map_or(cell.to_owned(), |cell| cell.replace("\"\"", "\""))
+}
+
+/// Quotes, spaces and separators may be part of a text id, or not. Every reading is kept, because
+/// an id too many costs nothing and one too few is a false 404.
+fn text_readings(line: &str) -> BTreeSet<String> {
+    let cells = line.split(SEPARATORS).chain([line]).map(cell_in);
+    cells.chain([line.to_owned()]).filter(|id| !id.is_empty()).collect()
 }
 
 fn is_title(line: &str) -> bool {

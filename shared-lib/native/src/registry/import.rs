@@ -96,6 +96,14 @@ fn columns_of(header: &StringRecord) -> Result<Vec<Column>> {
 }
 
 fn change(columns: &[Column], row: &StringRecord) -> Result<Change> {
+    // Such as a footer, or a row with another separator, which would become a device.
+    if row.len() == 1 && columns.len() > 1 {
+        return Err(Error::invalid(format!(
+            "expected {} cells, found one: {:?}",
+            columns.len(),
+            row.as_slice()
+        )));
+    }
     let device = columns.iter().zip(row).find(|(column, _)| **column == Column::Device);
     let mut change = Change::to(device.map_or("", |(_, cell)| cell))?;
     for (place, cell) in row.iter().enumerate().filter(|(_, cell)| !cell.is_empty()) {
