@@ -22,7 +22,7 @@ image: module
 
 dist: build
 	rm -rf target/$(ARCHIVE) && mkdir -p target/$(ARCHIVE)
-	cp -R dist/weir dist/weir.wasm envoy/weir.json envoy/monitoring istio docs README.md LICENSE \
+	cp -R dist/weir dist/weir.wasm envoy/weir.json envoy/monitoring envoy istio docs README.md LICENSE \
 		target/$(ARCHIVE)
 	cd target/$(ARCHIVE) && ./weir render envoy weir.json --module weir.wasm >envoy.yaml \
 		&& ./weir schema >weir.schema.json

@@ -3,7 +3,7 @@
 use weir_core::{
     config::{Config, Pointer},
     http::{Answer, Headers, Path, Request},
-    idempotency::{Canonical, Claim, Settle, json as canonical_json},
+    idempotency::{Canonical, Claim, Settle, header_key, json as canonical_json},
     limits::{Charges, Counter},
     lookups::{CacheWrite, Check, IdKind, cache_rules, meta},
     wire,
@@ -67,10 +67,16 @@ pub fn heads(input: &[u8]) {
         "expires",
         "age",
         "vary",
+        "idempotency-key",
         "connection",
     ];
     let request = Request::new(names.into_iter().map(|name| (name, input)).collect());
     let _ = (request.host(), request.query("a").count(), meta::request_for_detail(&request));
+    let keyed = br#"{"namespace": "a", "idempotency": [{"name": "a", "caller": ["peer"]}]}"#;
+    let config = Config::parse(keyed).unwrap();
+    if let Ok(Some(key)) = header_key(&config.idempotency[0], &request) {
+        assert!(key.is_ascii() && key.len() <= 255);
+    }
     let answer = Answer::from_head(request.headers);
     cache_rules::lifetime(&answer, false, u64::MAX, 0);
     cache_rules::Vary::default().learn(&answer);

@@ -207,6 +207,26 @@ async fn a_body_over_the_limit_gets_413_before_it_is_sent() {
 }
 
 #[tokio::test]
+async fn a_body_of_exactly_the_limit_is_guarded_whatever_the_limit_is() {
+    for (settings, bytes) in
+        [(json!({}), 1 << 20), (with(detached(), json!({ "max_body": "4MB" })), 4 << 20)]
+    {
+        let stack = in_redis(settings).start().await;
+        let send = async || {
+            stack
+                .post("/orders")
+                .header("x-user", "ann")
+                .key("k")
+                .body(vec![7; bytes])
+                .await
+                .outcome()
+        };
+        assert_eq!([send().await, send().await], ["201", "201 replayed"]);
+        assert_eq!(stack.app.received()[0].body.len(), bytes);
+    }
+}
+
+#[tokio::test]
 async fn without_envoys_flag_the_request_ends_and_the_log_names_the_setting() {
     let stack = in_redis(json!({}))
         .envoy(|envoy| envoy.plugin()["allow_on_headers_stop_iteration"] = false.into());

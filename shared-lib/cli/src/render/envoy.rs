@@ -12,6 +12,7 @@ use super::{
 use crate::files::read_config;
 
 const APPLICATION: &str = "application";
+const DEFAULT_BUFFER_BYTES: usize = 1 << 20;
 const FILTER: &str = "weir";
 
 #[derive(clap::Args)]
@@ -82,6 +83,11 @@ pub fn render(args: &Args) -> Result<Value> {
     let mut listeners = vec![
         json!({ "name": "ingress", "address": args.listen.socket(), "filter_chains": parts::filter_chains(manager) }),
     ];
+    // Envoy itself holds a keyed body while it is claimed, and answers 413 to one over this limit.
+    let largest_body = config.idempotency.iter().map(|rule| rule.max_body.0).max();
+    if let Some(bytes) = largest_body.filter(|&bytes| bytes > DEFAULT_BUFFER_BYTES) {
+        listeners[0]["per_connection_buffer_limit_bytes"] = bytes.into();
+    }
     for name in parts::detach_clusters(&config) {
         listeners.push(parts::detach_listener(name, ("route_config", routes.clone())));
         clusters.push(parts::detach_cluster(name));
