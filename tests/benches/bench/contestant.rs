@@ -31,7 +31,7 @@ pub enum Proxy {
     Unmatched,
     /// So many limits on different paths, of which the last matches.
     Rules(usize),
-    /// On a Redis Cluster of so many shards.
+    /// On a Redis Cluster of so many nodes.
     Sharded(usize),
     KeysInRedis,
     KeysInPostgres,

@@ -69,8 +69,8 @@ pub fn all() -> Vec<Row> {
         row("wide-grpc", "First gRPC call of 1 KB, on Redis", GrpcOrders.over(128), KeysInRedis, &[]),
         row("wide-stored", "Replay from Redis", Retries.over(128), DetachedUncached, &[]),
         row("wide-cache", "Cache hit", Items(1000).over(128), Cache, &[]),
-        row("shards-1", "`shard_by` on 1 shard", fleet, Sharded(1), &[]),
-        row("shards-3", "`shard_by` on 3 shards", fleet, Sharded(3), &[]),
-        row("shards-6", "`shard_by` on 6 shards", fleet, Sharded(6), &[]),
+        row("shards-1", "`shard_by` on 1 Redis node", fleet, Sharded(1), &[]),
+        row("shards-3", "`shard_by` on 3 Redis nodes", fleet, Sharded(3), &[]),
+        row("shards-6", "`shard_by` on 6 Redis nodes", fleet, Sharded(6), &[]),
     ]
 }

@@ -75,6 +75,11 @@ pub async fn run(rows: &[Row]) -> Results {
     Results(results)
 }
 
+/// Longer for many connections, or opening them would be much of the round.
+fn seconds_of(load: Load) -> u32 {
+    if load.connections > 128 { 2 * ROUND_SECONDS } else { ROUND_SECONDS }
+}
+
 struct Lane {
     contestant: Contestant,
     load: Load,
@@ -91,7 +96,8 @@ impl Lane {
         let fills_a_cache = matches!(load.requests, Requests::Retries | Requests::Items(1000));
         let (least, mut sent) = (if fills_a_cache { 5000.0 } else { 100.0 }, 0.0);
         while sent < least {
-            sent += sender.send(load, contestant.envoy.client.address, 1).await.requests;
+            let to = contestant.envoy.client.address;
+            sent += sender.send(load, to, seconds_of(load) / 2).await.requests;
         }
         sleep_ms(100).await;
         let forwarded_in_warm_up = forwarded(&contestant.envoy).await;
@@ -100,9 +106,7 @@ impl Lane {
 
     async fn round(&mut self) {
         let (before, to) = (self.contestant.cpu_micros(), self.contestant.envoy.client.address);
-        // Otherwise opening the connections would be much of the round.
-        let seconds = if self.load.connections > 128 { 2 * ROUND_SECONDS } else { ROUND_SECONDS };
-        let sample = self.sender.send(self.load, to, seconds).await;
+        let sample = self.sender.send(self.load, to, seconds_of(self.load)).await;
         // What the last requests left to do belongs to this round.
         sleep_ms(50).await;
         let after = self.contestant.cpu_micros();

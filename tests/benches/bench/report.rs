@@ -3,7 +3,7 @@
 use crate::{
     contestant::Proxy,
     paths::{Measure, Row, Target},
-    race::{Results, Round, distinct, median},
+    race::{ROUNDS, Results, Round, distinct, median},
 };
 
 pub fn heading(columns: &str) {
@@ -64,7 +64,7 @@ fn print_target(row: &Row, Target(measure, bound, other): Target, results: &Resu
             Measure::AddedLatency => (own.p50 - bare.p50) / (other.p50 - bare.p50),
         }
     };
-    let mut ratios: Vec<_> = (0..crate::race::ROUNDS).map(ratio).collect();
+    let mut ratios: Vec<_> = (0..ROUNDS).map(ratio).collect();
     ratios.sort_by(f64::total_cmp);
     let (least, most, ratio) = (ratios[0], ratios[ratios.len() - 1], median(ratios));
     let (what, sign, is_met) = match measure {
