@@ -72,10 +72,14 @@ pub async fn penetration() {
     let flooded = application.envoy(&Proxy::Bloom.filter(), services[0].address, |_| {}).await;
     let other = application.envoy(&Proxy::Bloom.filter(), services[1].address, |_| {}).await;
     until_loaded(&other).await;
-    let resident = || machine::memory_bytes(flooded.process.id(), "VmRSS").unwrap();
-    let empty = resident();
+    // Not its resident memory, which would hide the heap that was free after it started.
+    let allocated = async || {
+        let memory = flooded.admin.get("/memory").await.json();
+        memory["allocated"].as_str().unwrap().parse::<f64>().unwrap()
+    };
+    let empty = allocated().await;
     until_loaded(&flooded).await;
-    let grown = resident() - empty;
+    let grown = allocated().await - empty;
 
     let (forwarded_before, is_writing) = (forwarded(&flooded).await, Cell::new(true));
     let flood = async {
@@ -113,7 +117,7 @@ pub async fn penetration() {
         3.0,
     );
     line("Bytes per id in the bloom", bloom_bytes / f64::from(REAL), 2, 6.0);
-    line("Bytes per id by which Envoy's resident memory grows", grown / f64::from(REAL), 2, 6.0);
+    line("Bytes per id by which Envoy's heap grows", grown / f64::from(REAL), 2, 6.0);
     line(
         &format!("404s in {} rounds of INSERT, then GET", whole(INSERTS.into())),
         not_found.into(),

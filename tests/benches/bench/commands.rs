@@ -36,6 +36,7 @@ const COMMANDS: [&str; 19] = [
 pub async fn at_two_sizes() {
     let (usual, large) = (costs(1).await, costs(10).await);
     heading("Command | Usual ms | MB | Ten times ms | MB");
+    // A command of a few milliseconds can end before its memory is read.
     let cells = |cost: &Cost| format!("{:.0} | {:.0}", cost.seconds * 1e3, cost.peak_bytes / 1e6);
     for ((words, usual), large) in COMMANDS.iter().zip(&usual).zip(&large) {
         println!("| `weir {words}` | {} | {} |", cells(usual), cells(large));

@@ -73,10 +73,9 @@ pub fn cpu_micros(process: &Process) -> f64 {
     process.ids().into_iter().filter_map(ticks).sum::<f64>() * MICROS_PER_TICK
 }
 
-/// `field` is `VmRSS` for now, or `VmHWM` for the peak.
-pub fn memory_bytes(id: u32, field: &str) -> Option<f64> {
+fn peak_memory_bytes(id: u32) -> Option<f64> {
     let status = fs::read_to_string(format!("/proc/{id}/status")).ok()?;
-    let line = status.lines().find(|line| line.starts_with(field))?;
+    let line = status.lines().find(|line| line.starts_with("VmHWM"))?;
     Some(line.split_whitespace().nth(1)?.parse::<f64>().ok()? * 1024.0)
 }
 
@@ -102,6 +101,6 @@ pub async fn cost_of(command: &mut Command) -> Cost {
             assert!(status.unwrap().success(), "{command:?} failed");
             return Cost { seconds: began.elapsed().as_secs_f64(), peak_bytes };
         }
-        peak_bytes = memory_bytes(id, "VmHWM").unwrap_or(peak_bytes);
+        peak_bytes = peak_memory_bytes(id).unwrap_or(peak_bytes);
     }
 }
