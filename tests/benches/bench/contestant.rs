@@ -118,7 +118,7 @@ pub struct Stores {
 
 impl Stores {
     pub async fn redis_only() -> Self {
-        Self { redis: Shards::Single(Redis::start().await), postgres: None }
+        Self { redis: Shards::Single(Redis::start().await.into()), postgres: None }
     }
 
     /// Postgres keeps its default durability: each commit is flushed.

@@ -15,7 +15,7 @@ const SLOTS: usize = 16_384;
 const DEVICES: f64 = 1e6;
 
 pub enum Shards {
-    Single(Redis),
+    Single(Box<Redis>),
     Cluster(Vec<Redis>),
 }
 
