@@ -2,7 +2,7 @@
 
 TOOLS := $(CURDIR)/.tools
 export PATH := $(TOOLS)/bin:$(PATH)
-CONDA ?= $(firstword $(shell command -v micromamba; command -v mamba; command -v conda))
+CONDA ?= $(shell command -v micromamba || command -v mamba || command -v conda || true)
 # By its path, because make looks a command up before it exports PATH.
 CARGO := "$(TOOLS)/bin/cargo"
 WASM := --target wasm32-unknown-unknown

@@ -25,7 +25,7 @@ test-valkey: fault-runs .tools/valkey/bin/valkey-server
 	touch $@
 
 # conda-forge has no PgBouncer, so this takes the system's.
-PGBOUNCER ?= $(shell PATH="$$PATH:/usr/sbin" command -v pgbouncer)
+PGBOUNCER ?= $(shell PATH="$$PATH:/usr/sbin" command -v pgbouncer || true)
 
 test-pgbouncer: fault-runs
 	$(if $(PGBOUNCER),,$(error install pgbouncer, or set PGBOUNCER to its path))
