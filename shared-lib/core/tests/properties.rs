@@ -152,7 +152,7 @@ fn a_bloom_holds_every_id_and_keeps_its_rate_at_capacity() {
     let layout = Layout::sized_for(80_000, RATE, 1).unwrap();
     let (mut loader, mut one_by_one) = (Loader::new(layout), Bloom::empty(layout));
     for id in (0..layout.capacity(RATE)).map(|id| id.to_string()) {
-        loader.add(id.as_bytes());
+        loader.add(layout.locate(id.as_bytes()));
         one_by_one.insert(id.as_bytes());
     }
     let bloom = loader.finish();

@@ -141,8 +141,7 @@ impl Loader {
         Self { bloom: Bloom::empty(layout), waiting: vec![Vec::new(); layout.pages as usize] }
     }
 
-    pub fn add(&mut self, id: &[u8]) {
-        let spot = self.bloom.layout.locate(id);
+    pub fn add(&mut self, spot: Spot) {
         let index = spot.page as usize;
         if let Some((waiting, page)) =
             self.waiting.get_mut(index).zip(self.bloom.pages.get_mut(index))

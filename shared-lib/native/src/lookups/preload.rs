@@ -5,10 +5,11 @@
 use std::pin::pin;
 
 use futures_util::TryStreamExt;
+use tokio::{sync::mpsc, task::spawn_blocking};
 use tokio_postgres::Client;
 use weir_core::lookups::{
     IdKind,
-    bloom::{Bloom, Layout, Loader},
+    bloom::{Bloom, Layout, Loader, Spot},
 };
 
 use super::{
@@ -20,6 +21,7 @@ use crate::{Error, Result, stores::postgres::typed};
 /// Told how many ids have been read, and about how many there are.
 pub type Progress<'a> = &'a (dyn Fn(u64, u64) + Sync);
 
+const IDS_PER_HANDOVER: usize = 32_768;
 const BINARY_COPY_HEADER_BYTES: usize = 19;
 /// A count of fields, and the one field's length.
 const BINARY_COPY_ROW_PREFIX_BYTES: usize = 6;
@@ -82,26 +84,41 @@ async fn load(
     layout: Layout,
     progress: &(dyn Fn(u64) + Sync),
 ) -> Result<(Bloom, u64)> {
-    let (mut loader, mut ids) = (Loader::new(layout), 0_u64);
+    // Setting bits costs as much as reading rows, so it has a thread of its own.
+    let (to_loader, mut located) = mpsc::channel::<Vec<Spot>>(4);
+    let loading = spawn_blocking(move || {
+        let mut loader = Loader::new(layout);
+        while let Some(spots) = located.blocking_recv() {
+            spots.into_iter().for_each(|spot| loader.add(spot));
+        }
+        loader.finish()
+    });
+    let stopped = || Error::invalid("the loader has stopped");
+
+    let (mut spots, mut ids) = (Vec::new(), 0);
     let mut rows = pin!(client.copy_out(copy).await?);
     let mut prefix = BINARY_COPY_HEADER_BYTES + BINARY_COPY_ROW_PREFIX_BYTES;
-    // Postgres sends each row as one message. The last message is a trailer, shorter than a row.
-    while let Some(row) = rows.try_next().await? {
-        if let Some(id) = row.get(prefix..) {
-            match id.try_into() {
+    loop {
+        // Postgres sends each row as one message. The last message is a trailer, shorter than a row.
+        let row = rows.try_next().await?;
+        if let Some(id) = row.as_ref().and_then(|row| row.get(prefix..)) {
+            spots.push(match id.try_into().map(i64::from_be_bytes) {
                 Ok(number) if as_numbers => {
-                    loader.add(itoa::Buffer::new().format(i64::from_be_bytes(number)).as_bytes())
+                    layout.locate(itoa::Buffer::new().format(number).as_bytes())
                 }
-                _ => loader.add(id),
-            }
-            ids += 1;
+                _ => layout.locate(id),
+            });
         }
         prefix = BINARY_COPY_ROW_PREFIX_BYTES;
-        if ids % 4096 == 0 {
+        if spots.len() == IDS_PER_HANDOVER || row.is_none() {
+            ids += spots.len() as u64;
             progress(ids);
-            tokio::task::yield_now().await;
+            let full = std::mem::replace(&mut spots, Vec::with_capacity(IDS_PER_HANDOVER));
+            to_loader.send(full).await.map_err(|_| stopped())?;
+        }
+        if row.is_none() {
+            drop(to_loader);
+            return Ok((loading.await.map_err(|_| stopped())?, ids));
         }
     }
-    progress(ids);
-    Ok((loader.finish(), ids))
 }
