@@ -69,7 +69,9 @@ impl App {
                 let app = served.clone();
                 tokio::spawn(async move {
                     let service = service_fn(|request| app.clone().serve(request));
-                    let server = auto::Builder::new(TokioExecutor::new());
+                    let mut server = auto::Builder::new(TokioExecutor::new());
+                    // By default it refuses streams beyond 200, which Envoy turns into 503s.
+                    server.http2().max_concurrent_streams(None);
                     _ = server.serve_connection_with_upgrades(TokioIo::new(socket), service).await;
                 });
             }

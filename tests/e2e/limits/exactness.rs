@@ -90,7 +90,9 @@ async fn a_refused_request_is_charged_to_no_limit() {
 async fn concurrent_requests_share_their_callouts() {
     let stack = Stack::start(json!({ "limits": [window("device", 10_000, "1m")] })).await;
     let client = stack.http2();
-    assert_eq!(passed(&at_once(500, || from(&client, "d")).await), 500);
+    for response in at_once(500, || from(&client, "d")).await {
+        assert_eq!(response.status, 200, "{response:?}");
+    }
     stack.envoy.counts("limit__device__allowed", 500).await;
     assert!(stack.envoy.counter("callout__limits__answered").await < 250);
 }

@@ -162,7 +162,7 @@ async fn shard_by_spreads_a_fleet_over_the_cluster_and_limits_stay_exact() {
         assert_eq!(passed.count(), 3, "device {device}");
     }
     for node in &cluster.primaries {
-        let counters: Vec<String> = node.redis.run(&["KEYS", "weir:{shop.[0-9]*"]).await;
+        let counters: Vec<String> = node.redis.run(&["KEYS", "weir:{shard.*"]).await;
         assert!(counters.len() >= DEVICES / 6, "{counters:?}");
     }
 
