@@ -162,6 +162,8 @@ impl Stack {
             self.get(path).await.outcome() == "404 not_found"
         })
         .await;
+        // Another worker that was told "not ready" believes it for a quarter of a second.
+        crate::sleep_ms(300).await;
     }
 }
 
