@@ -6,6 +6,8 @@ CONDA ?= $(shell command -v micromamba || command -v mamba || command -v conda |
 # By its path, because make looks a command up before it exports PATH.
 CARGO := "$(TOOLS)/bin/cargo"
 WASM := --target wasm32-unknown-unknown
+WASM_FEATURES := --enable-bulk-memory --enable-nontrapping-float-to-int --enable-sign-ext \
+	--enable-simd --enable-multivalue --enable-reference-types
 # Must be the version of wasm-bindgen in Cargo.lock.
 WASM_BINDGEN := 0.2.132
 
@@ -19,10 +21,11 @@ module: tools
 	$(CARGO) build --locked --profile wasm $(WASM) -p weir-filter
 	$(MAKE) --no-print-directory dist/weir.wasm
 
-dist/weir.wasm: target/wasm32-unknown-unknown/wasm/weir_filter.wasm
+dist/weir.wasm: target/wasm32-unknown-unknown/wasm/weir_filter.wasm filter/exports.json
 	mkdir -p dist
-	"$(TOOLS)/bin/wasm-opt" -O3 --enable-bulk-memory --enable-nontrapping-float-to-int \
-		--enable-sign-ext --enable-simd --enable-multivalue --enable-reference-types $< -o $@
+	@# The SDK exports every callback, and Envoy would enter the VM for those that Weir ignores.
+	"$(TOOLS)/bin/wasm-metadce" $(WASM_FEATURES) -f filter/exports.json $< -o $<.pruned >/dev/null
+	"$(TOOLS)/bin/wasm-opt" $(WASM_FEATURES) -O3 $<.pruned -o $@
 
 run: build
 	$(CARGO) build --locked -p weir-tests --example demo

@@ -193,7 +193,8 @@ static_resources:
     typed_extension_protocol_options:
       envoy.extensions.upstreams.http.v3.HttpProtocolOptions:
         "@type": type.googleapis.com/envoy.extensions.upstreams.http.v3.HttpProtocolOptions
-        explicit_http_config:
+        use_downstream_protocol_config:
+          http_protocol_options: {}
           http2_protocol_options: {}
   - name: weir-detached
     connect_timeout: 1s

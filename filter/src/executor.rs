@@ -5,11 +5,13 @@
 
 use std::{
     cell::{Cell, RefCell},
-    collections::{BTreeMap, VecDeque},
+    collections::VecDeque,
     pin::Pin,
     sync::{Arc, Mutex},
     task::{Context, Wake, Waker},
 };
+
+use rustc_hash::FxHashMap;
 
 use crate::host::ContextId;
 
@@ -32,7 +34,7 @@ impl Wake for TaskWaker {
 
 #[derive(Default)]
 pub struct Executor {
-    tasks: RefCell<BTreeMap<TaskId, Task>>,
+    tasks: RefCell<FxHashMap<TaskId, Task>>,
     ready: Ready,
     spawned: Cell<u64>,
 }

@@ -20,3 +20,8 @@ mod stream;
 mod tags;
 mod timers;
 mod worker;
+
+/// It takes less than half the time of the standard allocator here.
+#[cfg(target_arch = "wasm32")]
+#[global_allocator]
+static ALLOCATOR: talc::wasm::WasmDynamicTalc = talc::wasm::new_wasm_dynamic_allocator();

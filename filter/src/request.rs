@@ -3,36 +3,18 @@
 use std::rc::Rc;
 
 use futures_util::future::join;
-use weir_core::{
-    config::Config,
-    http::{Path, Request},
-    tags::Tags,
-};
+use weir_core::{config::Config, http::Request, tags::Tags};
 
 use crate::{
-    exchange::Exchange,
-    host::http::{Http, Side},
-    idempotency, limits, lookups,
-    stream::Stream,
-    tags,
-    worker::Worker,
+    exchange::Exchange, idempotency, limits, lookups, stream::Stream, tags, worker::Worker,
 };
 
-/// The request, unless no rule can be about it. Most such traffic costs one look at its path.
-pub fn first_look(config: &Config, http: &Http) -> Option<Request> {
-    let cleans_all = config.tags.values().any(|tag| tag.forward.is_some())
-        || idempotency::writes_trusted_headers(config);
-    let patterns = || config.matches().map(|rule| rule.path.as_ref());
-    if !cleans_all && patterns().all(|pattern| pattern.is_some()) {
-        // Paths below a pattern too, because a write there may change a cached document.
-        let path = Path::of_target(&http.header(Side::Request, ":path")?);
-        patterns().flatten().find(|pattern| path.readings().any(|path| pattern.begins(path)))?;
-    }
-    Some(Request::new(http.headers(Side::Request))).filter(|request| {
-        cleans_all
-            || config.matches().any(|rule| rule.may_apply(request))
-            || lookups::Writes::of(config, request).is_some()
-    })
+/// Whether any rule can be about the request. Other traffic gets no task.
+pub fn is_guarded(config: &Config, request: &Request) -> bool {
+    config.matches().any(|rule| rule.may_apply(request))
+        || config.tags.values().any(|tag| tag.forward.is_some())
+        || idempotency::writes_trusted_headers(config)
+        || lookups::Writes::of(config, request).is_some()
 }
 
 pub async fn handle(worker: Rc<Worker>, stream: Stream, request: Request) {

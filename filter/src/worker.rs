@@ -14,7 +14,7 @@ use crate::{
     callouts::Callouts,
     executor::Executor,
     host::{self, ContextId, shared::Doorbell},
-    idempotency, lookups,
+    idempotency, limits, lookups,
     metrics::Metrics,
     service::Lanes,
     tags,
@@ -39,6 +39,7 @@ pub struct Worker {
 
     pub devices: RefCell<tags::Devices>,
     pub refusals: RefCell<Refusals>,
+    pub admitted: limits::Admitted,
     pub replays: RefCell<idempotency::Replays>,
     pub settling: idempotency::Settling,
     pub lookups: lookups::Memory,
@@ -62,6 +63,7 @@ impl Worker {
             metrics: Metrics::default(),
             devices: tags::Devices::new(config.memory.registry.0).into(),
             refusals: RefCell::default(),
+            admitted: limits::Admitted::default(),
             replays: idempotency::Replays::new(config.memory.replays.0).into(),
             settling: idempotency::Settling::default(),
             lookups: lookups::Memory::default(),
@@ -93,8 +95,9 @@ impl Worker {
         self.executor.poll(stream.into());
     }
 
-    /// Ends a callback: asks for a root callback if there is work that only it may do.
-    pub fn wake_if_needed(&self) {
+    /// Asks for a root callback if there is work that only it may do.
+    pub fn end_callback(&self) {
+        self.admitted.write(&self.config.namespace);
         let has_work =
             || self.executor.has_ready() || self.lanes.can_send() || self.callouts.has_unsent();
         if !self.rung.get() && has_work() {
@@ -112,7 +115,7 @@ impl Worker {
             self.send_batches();
             self.callouts.send();
             if turns == 0 || !self.executor.has_ready() {
-                return self.wake_if_needed();
+                return self.end_callback();
             }
         }
     }

@@ -7,7 +7,7 @@ use proxy_wasm::{
     traits::{Context, HttpContext, RootContext},
     types::{Action, ContextType, LogLevel},
 };
-use weir_core::config::Config;
+use weir_core::{config::Config, http::Request};
 
 use super::{
     ContextId, begin, enter,
@@ -115,7 +115,7 @@ impl Filter {
             let stream = stream.clone();
             worker.executor.spawn(async move { stream.relay() });
         }
-        worker.wake_if_needed();
+        worker.end_callback();
         match flow {
             Flow::Continue => return Action::Continue,
             Flow::StopAll => http::stop_body_too(self.root),
@@ -129,7 +129,8 @@ impl HttpContext for Filter {
     fn on_http_request_headers(&mut self, _: usize, end: bool) -> Action {
         begin(self.id);
         if let Some((worker, http)) = self.worker.as_ref().zip(Http::of(self.id))
-            && let Some(request) = request::first_look(&worker.config, &http)
+            && let request = Request::new(http.headers(Side::Request))
+            && request::is_guarded(&worker.config, &request)
         {
             let stream = self.stream.insert(Stream::new(self.id)).clone();
             worker.executor.add(self.id, request::handle(worker.clone(), stream, request));

@@ -14,7 +14,7 @@ use weir_core::{
     http::{Answer, Headers},
 };
 
-use super::{ContextId, enter};
+use super::{ContextId, enter, pairs};
 use crate::callouts::Call;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -55,7 +55,7 @@ impl Http {
     }
 
     pub fn headers(&self, side: Side) -> Headers {
-        map(side.headers())
+        pairs::read(side.headers())
     }
 
     pub fn header(&self, side: Side, name: &str) -> Option<Vec<u8>> {
@@ -63,7 +63,7 @@ impl Http {
     }
 
     pub fn trailers(&self, side: Side) -> Headers {
-        map(side.trailers())
+        pairs::read(side.trailers())
     }
 
     /// On the request side, this makes Envoy choose the route again.
@@ -166,21 +166,17 @@ pub fn call(Call { cluster, timeout, headers, body, trailers }: &Call) -> Option
 
 /// The reply that is being delivered. `None` if the callout was reset.
 pub(super) fn call_reply(body_bytes: usize, has_trailers: bool) -> Option<Answer> {
-    let headers = Some(map(MapType::HttpCallResponseHeaders)).filter(|all| !all.is_empty())?;
+    let headers =
+        Some(pairs::read(MapType::HttpCallResponseHeaders)).filter(|all| !all.is_empty())?;
     Some(Answer {
         body: buffer(BufferType::HttpCallResponseBody, 0, body_bytes),
         trailers: if has_trailers {
-            map(MapType::HttpCallResponseTrailers)
+            pairs::read(MapType::HttpCallResponseTrailers)
         } else {
             Headers::default()
         },
         ..Answer::from_head(headers)
     })
-}
-
-fn map(which: MapType) -> Headers {
-    // Not the string getter, which panics on a value that is not UTF-8.
-    hostcalls::get_map_bytes(which).unwrap_or_default().into_iter().collect()
 }
 
 fn buffer(which: BufferType, start: usize, length: usize) -> Vec<u8> {

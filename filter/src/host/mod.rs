@@ -2,6 +2,7 @@
 
 mod contexts;
 pub mod http;
+mod pairs;
 pub mod shared;
 mod wasi;
 

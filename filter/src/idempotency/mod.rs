@@ -52,6 +52,7 @@ impl<'c> Guard<'c> {
         let written = header_key(rule, request);
         let keyless = written == Ok(None) && !rule.key_is_in_body();
         if keyless && !rule.required {
+            exchange.worker.metrics.count("idempotency", &rule.name, "unkeyed");
             return None;
         }
         let caller = Caller::of(&config.namespace, rule, request, tags, exchange);

@@ -58,7 +58,7 @@ pub async fn send(
     if !exchange.request.is_grpc() || answer.body.is_empty() && answer.status == 200 {
         // A local reply has no trailers, but a gRPC answer with no message may put them first.
         if exchange.request.is_grpc() {
-            answer.headers.append(std::mem::take(&mut answer.trailers));
+            answer.headers.append(&std::mem::take(&mut answer.trailers));
         }
         exchange.answer("replayed", answer);
     } else if exchange.config.grpc_replay && exchange.stream.body().started {
@@ -80,7 +80,7 @@ async fn mirror(exchange: &mut Exchange<'_>, answer: &Answer, already_ran: &Refu
         name.starts_with(':') || matches!(name, "content-type" | "te" | "x-forwarded-proto")
     });
     headers.set(":path", grpc::MIRROR_PATH);
-    headers.append(Headers::from_iter([
+    headers.append(&Headers::from_iter([
         (grpc::MIRROR_NAMESPACE, namespace),
         (grpc::MIRROR_PROOF, proof.to_string()),
     ]));

@@ -2,11 +2,13 @@
 //!
 //! Shared data is never freed, so counters live in a fixed set of buckets.
 
+use std::cell::RefCell;
+
 use weir_core::{
     MILLISECOND, Micros, SECOND,
     config::Percent,
     digest::ShortDigest,
-    limits::{self, Charge, Counter, Terms, Wait},
+    limits::{self, Charge, Counter, Terms, Verdict, Wait},
     refusal::{Reason, Refusal},
     wire,
 };
@@ -54,10 +56,13 @@ impl<'w> Counters<'w> {
     }
 
     fn decide(&self, charges: &[Charge]) -> Result<Verdicts, Refusal> {
+        let (namespace, admitted) = (&self.worker.config.namespace, &self.worker.admitted);
+        admitted.write(namespace);
         let now = host::fresh_now();
         let mut counters = Vec::with_capacity(charges.len());
         for charge in charges {
-            let (stored, terms) = (shared::get(&self.bucket_of(&charge.key)), self.terms(charge));
+            let (stored, terms) =
+                (shared::get(&bucket_of(namespace, &charge.key)), self.terms(charge));
             let mut bucket = live_counters(&stored, now);
             let counter = Counter::at(remove(&mut bucket, &charge.key), terms, now);
             // Making room would refill somebody's quota.
@@ -73,7 +78,8 @@ impl<'w> Counters<'w> {
         if !limits::admits(charges, &verdicts) {
             return Ok(verdicts);
         }
-        self.take(charges, &verdicts);
+        self.note(charges, &verdicts);
+        admitted.write(namespace);
         for (charge, (_, terms, counter)) in
             charges.iter().zip(&mut counters).filter(|(_, c)| c.0 == Wait::None)
         {
@@ -82,35 +88,54 @@ impl<'w> Counters<'w> {
         Ok(counters.iter().map(verdict).collect())
     }
 
-    /// Counts a request that was admitted, here or by the store.
-    pub fn take(&self, charges: &[Charge], verdicts: &Verdicts) {
-        if !limits::admits(charges, verdicts) {
-            return;
-        }
-        let now = host::now();
-        let taken = charges.iter().zip(verdicts).filter(|(_, v)| v.is_some_and(|v| !v.refuses()));
-        for (charge, _) in taken {
-            let terms = self.terms(charge);
-            shared::update(&self.bucket_of(&charge.key), |stored| {
-                let mut bucket = live_counters(&stored, now);
-                let mut counter = Counter::at(remove(&mut bucket, &charge.key), terms, now);
-                counter.take(terms, charge.cost, now);
-                let (reset, encoded) =
-                    (counter.verdict(terms, Wait::None, now).reset, wire::encode(&counter));
-                bucket.push((&charge.key, now + reset, &encoded));
-                (bucket.len() <= COUNTERS_PER_BUCKET).then(|| wire::encode(&bucket))
-            });
+    /// Notes a request that was admitted, here or by the store, for [`Admitted::write`].
+    pub fn note(&self, charges: &[Charge], verdicts: &Verdicts) {
+        if limits::admits(charges, verdicts) {
+            let passed = |verdict: &Option<Verdict>| verdict.is_some_and(|v| !v.refuses());
+            let taken = charges.iter().zip(verdicts).filter(|(_, verdict)| passed(verdict));
+            let tokens = taken.map(|(charge, _)| (charge.key, self.terms(charge), charge.cost));
+            self.worker.admitted.0.borrow_mut().extend(tokens);
         }
     }
 
     fn terms(&self, charge: &Charge) -> Terms {
         charge.quota.share(self.share).terms()
     }
+}
 
-    fn bucket_of(&self, &[high, low, ..]: &ShortDigest) -> String {
-        let bucket = u16::from_be_bytes([high, low]) % BUCKETS;
-        format!("{PREFIX}{}/{bucket}", self.worker.config.namespace)
+/// Tokens that were taken in this callback. Requests share wide limits, so writing them together
+/// touches each counter once.
+#[derive(Default)]
+pub struct Admitted(RefCell<Vec<(ShortDigest, Terms, u32)>>);
+
+impl Admitted {
+    pub fn write(&self, namespace: &str) {
+        let mut admitted = self.0.borrow_mut();
+        admitted.sort_unstable_by_key(|(key, ..)| u128::from_ne_bytes(*key));
+        for same_key in admitted.chunk_by(|a, b| a.0 == b.0) {
+            let Some((key, terms, _)) = same_key.first() else { continue };
+            let cost = same_key.iter().fold(0, |sum, (.., cost)| cost.saturating_add(sum));
+            take(namespace, key, *terms, cost);
+        }
+        admitted.clear();
     }
+}
+
+fn take(namespace: &str, key: &ShortDigest, terms: Terms, cost: u32) {
+    let now = host::now();
+    shared::update(&bucket_of(namespace, key), |stored| {
+        let mut bucket = live_counters(&stored, now);
+        let mut counter = Counter::at(remove(&mut bucket, key), terms, now);
+        counter.take(terms, cost, now);
+        let encoded = wire::encode(&counter);
+        bucket.push((key, now + counter.verdict(terms, Wait::None, now).reset, &encoded));
+        (bucket.len() <= COUNTERS_PER_BUCKET).then(|| wire::encode(&bucket))
+    });
+}
+
+fn bucket_of(namespace: &str, &[high, low, ..]: &ShortDigest) -> String {
+    let bucket = u16::from_be_bytes([high, low]) % BUCKETS;
+    [PREFIX, namespace, "/", itoa::Buffer::new().format(bucket)].concat()
 }
 
 fn live_counters(stored: &[u8], now: Micros) -> Bucket<'_> {

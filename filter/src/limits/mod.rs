@@ -15,6 +15,7 @@ use crate::{
     service::{Lane, Unanswered},
     worker::Worker,
 };
+pub use local::Admitted;
 use local::Counters;
 
 type Verdicts = Vec<Option<Verdict>>;
@@ -57,7 +58,7 @@ pub async fn charge(exchange: &Exchange<'_>, tags: &Tags<'_>) -> Result<(), Refu
     }
     if exchange.config.limit_headers != LimitHeaders::None {
         let headers = limits::headers(exchange.config.limit_headers, &charges, &verdicts);
-        exchange.stream.add_response_headers(headers);
+        exchange.stream.add_response_headers(&headers);
     }
     refusal.map_or(Ok(()), Err)
 }
@@ -95,7 +96,7 @@ async fn decide(worker: &Worker, charges: &mut Charges) -> Result<Verdicts, Refu
             }
             // So that an outage does not refill what was just used.
             if config.on_outage == OnOutage::Local {
-                local.take(charges, &verdicts);
+                local.note(charges, &verdicts);
             }
             return Ok(verdicts);
         }

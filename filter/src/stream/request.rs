@@ -139,8 +139,8 @@ impl Stream {
         }
     }
 
-    /// Answers with headers that must arrive exactly. Envoy adds its own to a local reply and
-    /// overwrites a gRPC status, so they are put in place as the reply passes back through.
+    /// Answers with headers that must arrive exactly. Envoy would add the route's headers a second
+    /// time and overwrite a gRPC status, so they are put in place as the reply passes back through.
     pub fn reply_exactly(&self, mut answer: Answer) {
         if self.is_held() {
             let headers = std::mem::take(&mut answer.headers);

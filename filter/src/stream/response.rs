@@ -2,7 +2,7 @@
 
 use weir_core::{
     http::{Answer, Headers, grpc},
-    idempotency::Delivery,
+    idempotency::{Delivery, UPSTREAM_TIME_HEADER, VIA_UPSTREAM},
 };
 
 use super::{Body, Event, Flow, Stream};
@@ -91,7 +91,7 @@ impl State {
             let made_up =
                 |name: &str| matches!(name, "content-type" | "grpc-status" | "grpc-message");
             headers.retain(|name| !exact.has(name) && !made_up(name));
-            headers.append(exact);
+            headers.append(&exact);
             http.set_headers(Side::Response, &headers);
         }
     }
@@ -108,7 +108,12 @@ impl State {
             Watch::Answer(limit) => {
                 self.head = Answer::from_head(http.headers(Side::Response));
                 (self.status, self.body.limit) = (Some(self.head.status), Some(limit));
-                let details = http.text_property(&["response", "code_details"]).unwrap_or_default();
+                // The router puts this header on the application's own answers, which spares asking.
+                let details = if self.head.headers.has(UPSTREAM_TIME_HEADER) {
+                    VIA_UPSTREAM.into()
+                } else {
+                    http.text_property(&["response", "code_details"]).unwrap_or_default()
+                };
                 // The count can only release a claim, and a success never does.
                 let succeeded = self.head.status < 300 && self.head.grpc_status().is_none();
                 let attempts = if succeeded { None } else { http.attempts() };
@@ -130,7 +135,7 @@ impl Stream {
     }
 
     /// These go on the response, whoever makes it.
-    pub fn add_response_headers(&self, headers: Headers) {
+    pub fn add_response_headers(&self, headers: &Headers) {
         self.state.borrow_mut().response.added.append(headers);
     }
 
@@ -200,8 +205,8 @@ impl Stream {
         let Some(http) = self.http() else { return };
         let (status, length) = (answer.status.to_string(), answer.body.len().to_string());
         let mut headers = Headers::from_iter([(":status", status), ("content-length", length)]);
-        headers.append(answer.headers.clone());
-        headers.append(self.state.borrow().response.added.clone());
+        headers.append(&answer.headers);
+        headers.append(&self.state.borrow().response.added);
         http.set_headers(Side::Response, &headers);
         http.set_body(Side::Response, &answer.body);
         self.release_response();

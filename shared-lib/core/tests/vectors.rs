@@ -7,7 +7,7 @@ use weir_core::{
     config::{Config, ConnectionFact},
     digest::Hasher,
     http::{Answer, Headers, Request},
-    idempotency::{Caller, Claim, Decision, Identity, Outcome, Settle, Store},
+    idempotency::{Caller, Canonical, Claim, Decision, Identity, Outcome, Settle, Store},
     limits::{self, Charges, Verdict, Wait},
     lookups::{
         CacheEntry, CacheRead, CacheWrite, Cached, Check, Fill, IdKind, Pages, PagesReply,
@@ -92,6 +92,9 @@ fn keys_and_fingerprints() {
                 .push(format!("{}, {content_type}: {key} {fingerprint} {credential:?}", rule.name));
         }
     }
+    let large = format!(r#"[{{"b":-12e1,"a":"{}"}},7]"#, "x".repeat(5000));
+    let large = Canonical::json(large.as_bytes(), &[], &[]).unwrap();
+    lines.push(format!("a large object: {}", hex::encode(large.bytes)));
     check(include_str!("fixtures/keys-1.txt"), &lines);
 }
 

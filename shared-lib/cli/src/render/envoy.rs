@@ -41,7 +41,10 @@ impl Address {
         json!({ "socket_address": { "address": self.host, "port_value": self.port } })
     }
 
-    fn cluster(&self, name: &str, protocol: Value) -> Value {
+    /// It speaks as the client did. So gRPC gets HTTP/2, and callouts get HTTP/1.1, which costs less.
+    fn cluster(&self, name: &str) -> Value {
+        let either = json!({ "http_protocol_options": {}, "http2_protocol_options": {} });
+        let protocol = json!({ "use_downstream_protocol_config": either });
         let mut cluster = parts::cluster(name, self.socket());
         if self.host.parse::<IpAddr>().is_err() {
             cluster["type"] = "STRICT_DNS".into();
@@ -54,16 +57,12 @@ impl Address {
 
 pub fn render(args: &Args) -> Result<Value> {
     let (config, json) = read_config(&args.file)?;
-    let as_the_client_spoke = json!({
-        "use_downstream_protocol_config": { "http_protocol_options": {}, "http2_protocol_options": {} },
-    });
-    let mut clusters = vec![args.application.cluster(APPLICATION, as_the_client_spoke)];
+    let mut clusters = vec![args.application.cluster(APPLICATION)];
     let mut routes = vec![
         json!({ "name": APPLICATION, "match": { "prefix": "/" }, "route": { "cluster": APPLICATION } }),
     ];
     if let Some(service) = &config.service {
-        // HTTP/2, because a gRPC replay ends in trailers.
-        clusters.push(args.service.cluster(&service.cluster, parts::http2()));
+        clusters.push(args.service.cluster(&service.cluster));
         if config.grpc_replay {
             routes.insert(0, parts::mirror_route(&service.cluster));
         }

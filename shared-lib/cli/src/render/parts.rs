@@ -119,10 +119,6 @@ pub fn no_circuit_breaker() -> Value {
     json!({ "thresholds": [{ "max_connections": 65_536, "max_pending_requests": 65_536, "max_requests": 65_536 }] })
 }
 
-pub fn http2() -> Value {
-    json!({ "explicit_http_config": { "http2_protocol_options": {} } })
-}
-
 /// A cluster's `typed_extension_protocol_options`.
 pub fn http_options(options: Value) -> Value {
     let name = "upstreams.http.v3.HttpProtocolOptions";

@@ -71,7 +71,8 @@ impl Match {
     /// A host that no request could match.
     pub(super) fn host_with_port(&self) -> Option<&String> {
         let mut hosts = self.host.iter().flat_map(|hosts| &hosts.0);
-        hosts.find(|host| host.contains(':') && !host.ends_with(']'))
+        let own = hosts.find(|host| host.contains(':') && !host.ends_with(']'));
+        own.or_else(|| self.except.iter().find_map(|except| except.0.host_with_port()))
     }
 
     /// Every tag that is named here or in an exception.

@@ -28,8 +28,8 @@ pub(super) fn resolve(config: &mut Config) -> Result<(), ConfigError> {
         checker.lookup(&format!("lookups[{index}]"), rule)?;
     }
     for (name, fact) in checker.built_in {
-        let rule = TagRule { source: TagSource::Connection(fact), forward: None };
-        config.tags.insert(Name(name.to_owned()), rule);
+        let rule = TagRule::of_connection(fact);
+        config.tags.insert(Name(name.into()), rule);
     }
     config.idempotency.iter_mut().for_each(|rule| rule.caller.sort());
     Ok(())

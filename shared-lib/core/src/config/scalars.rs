@@ -1,6 +1,6 @@
 //! The small values that settings are made of.
 
-use std::{borrow::Borrow, fmt, ops::Deref, str::FromStr, time::Duration};
+use std::{borrow::Borrow, fmt, ops::Deref, str::FromStr, sync::Arc, time::Duration};
 
 use serde::Deserialize;
 
@@ -26,7 +26,7 @@ from_string!(Name, HeaderName, Span, Size, Percent, Pointer);
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Deserialize)]
 #[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[serde(try_from = "String")]
-pub struct Name(pub(super) String);
+pub struct Name(pub(super) Arc<str>);
 
 impl FromStr for Name {
     type Err = String;
@@ -34,7 +34,7 @@ impl FromStr for Name {
     fn from_str(text: &str) -> Result<Self, String> {
         let allowed = |byte: u8| byte.is_ascii_alphanumeric() || matches!(byte, b'-' | b'_');
         if (1..=64).contains(&text.len()) && text.bytes().all(allowed) {
-            Ok(Self(text.to_owned()))
+            Ok(Self(text.into()))
         } else {
             Err(format!("expected a name of 1 to 64 letters, digits, `-` and `_`, found {text:?}"))
         }

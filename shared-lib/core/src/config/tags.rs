@@ -14,6 +14,14 @@ use crate::{
 pub struct TagRule {
     pub source: TagSource,
     pub forward: Option<HeaderName>,
+    /// Whether the value must be kept out of logs and listings.
+    pub is_secret: bool,
+}
+
+impl TagRule {
+    pub const fn of_connection(fact: ConnectionFact) -> Self {
+        Self { source: TagSource::Connection(fact), forward: None, is_secret: false }
+    }
 }
 
 #[derive(Debug)]
@@ -70,8 +78,7 @@ impl TagSource {
         matches!(self, Self::Jwt { .. } | Self::Connection(ConnectionFact::Peer))
     }
 
-    /// Whether the value must be kept out of logs and listings.
-    pub fn is_secret(&self) -> bool {
+    fn is_secret(&self) -> bool {
         match self {
             Self::Header(name) => names_a_credential(name),
             Self::Query(name) => names_a_credential(&name.to_ascii_lowercase()),
@@ -126,7 +133,9 @@ impl TryFrom<TagJson> for TagRule {
         ];
         let mut given = sources.into_iter().flatten();
         match (given.next(), given.next()) {
-            (Some(source), None) => Ok(Self { source, forward: json.forward }),
+            (Some(source), None) => {
+                Ok(Self { is_secret: source.is_secret(), source, forward: json.forward })
+            }
             _ => Err("expected exactly one of `header`, `query`, `path`, `jwt`, `connection`, \
                       `user_agent` and `registry`"
                 .to_owned()),

@@ -1,18 +1,32 @@
 //! Header lists. Names are lower case, as Envoy gives them; values are any bytes.
 
-use serde::{Deserialize, Serialize};
-use serde_bytes::ByteBuf;
+use std::{fmt, ops::Range};
 
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Headers(Vec<(String, ByteBuf)>);
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
+use serde_bytes::Bytes;
+
+/// Where one header's name and value lie.
+pub type Place = [Range<usize>; 2];
+
+/// All names and values share one buffer, so that reading a request allocates nothing for each.
+#[derive(Clone, Default)]
+pub struct Headers {
+    buffer: Vec<u8>,
+    places: Vec<Place>,
+}
 
 impl Headers {
-    pub fn iter(&self) -> impl Iterator<Item = (&str, &[u8])> {
-        self.0.iter().map(|(name, value)| (name.as_str(), value.as_slice()))
+    pub fn within(buffer: Vec<u8>, places: Vec<Place>) -> Self {
+        Self { buffer, places }
+    }
+
+    pub fn iter(&self) -> impl ExactSizeIterator<Item = (&str, &[u8])> {
+        let buffer = &self.buffer;
+        self.places.iter().map(|[name, value]| (text_at(buffer, name), bytes_at(buffer, value)))
     }
 
     pub fn is_empty(&self) -> bool {
-        self.0.is_empty()
+        self.places.is_empty()
     }
 
     pub fn has(&self, name: &str) -> bool {
@@ -20,11 +34,12 @@ impl Headers {
     }
 
     pub fn get(&self, name: &str) -> Option<&[u8]> {
-        self.iter().find_map(|(other, value)| (other == name).then_some(value))
+        self.all(name).next()
     }
 
-    pub fn all(&self, name: &str) -> impl Iterator<Item = &[u8]> {
-        self.iter().filter_map(move |(other, value)| (other == name).then_some(value))
+    pub fn all<'h>(&'h self, name: &str) -> impl Iterator<Item = &'h [u8]> {
+        let named = self.places.iter().filter(move |place| is_named(&self.buffer, place, name));
+        named.map(|[_, value]| bytes_at(&self.buffer, value))
     }
 
     pub fn text(&self, name: &str) -> Option<&str> {
@@ -52,31 +67,76 @@ impl Headers {
         media_type == "application/json" || media_type.ends_with("+json")
     }
 
-    pub fn add(&mut self, name: impl Into<String>, value: impl Into<Vec<u8>>) {
-        self.0.push((name.into(), ByteBuf::from(value)));
+    pub fn add(&mut self, name: impl AsRef<str>, value: impl AsRef<[u8]>) {
+        let place = [name.as_ref().as_bytes(), value.as_ref()].map(|bytes| {
+            self.buffer.extend_from_slice(bytes);
+            self.buffer.len() - bytes.len()..self.buffer.len()
+        });
+        self.places.push(place);
     }
 
-    pub fn set(&mut self, name: &str, value: impl Into<Vec<u8>>) {
+    pub fn set(&mut self, name: &str, value: impl AsRef<[u8]>) {
         self.remove(name);
         self.add(name, value);
     }
 
     pub fn remove(&mut self, name: &str) {
-        self.retain(|other| other != name);
+        self.places.retain(|place| !is_named(&self.buffer, place, name));
     }
 
     pub fn retain(&mut self, keep: impl Fn(&str) -> bool) {
-        self.0.retain(|(name, _)| keep(name));
+        self.places.retain(|[name, _]| keep(text_at(&self.buffer, name)));
     }
 
-    pub fn append(&mut self, mut other: Self) {
-        self.0.append(&mut other.0);
+    pub fn append(&mut self, other: &Self) {
+        other.iter().for_each(|(name, value)| self.add(name, value));
     }
 }
 
-impl<N: Into<String>, V: Into<Vec<u8>>> FromIterator<(N, V)> for Headers {
+fn bytes_at<'b>(buffer: &'b [u8], range: &Range<usize>) -> &'b [u8] {
+    buffer.get(range.clone()).unwrap_or_default()
+}
+
+fn text_at<'b>(buffer: &'b [u8], range: &Range<usize>) -> &'b str {
+    str::from_utf8(bytes_at(buffer, range)).unwrap_or_default()
+}
+
+fn is_named(buffer: &[u8], [name, _]: &Place, wanted: &str) -> bool {
+    name.len() == wanted.len() && bytes_at(buffer, name) == wanted.as_bytes()
+}
+
+impl<N: AsRef<str>, V: AsRef<[u8]>> FromIterator<(N, V)> for Headers {
     fn from_iter<I: IntoIterator<Item = (N, V)>>(pairs: I) -> Self {
-        Self(pairs.into_iter().map(|(name, value)| (name.into(), ByteBuf::from(value))).collect())
+        let mut headers = Self::within(Vec::with_capacity(256), Vec::with_capacity(8));
+        pairs.into_iter().for_each(|(name, value)| headers.add(name, value));
+        headers
+    }
+}
+
+impl PartialEq for Headers {
+    fn eq(&self, other: &Self) -> bool {
+        self.iter().eq(other.iter())
+    }
+}
+
+impl Eq for Headers {}
+
+impl fmt::Debug for Headers {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let entries = self.iter().map(|(name, value)| (name, String::from_utf8_lossy(value)));
+        f.debug_map().entries(entries).finish()
+    }
+}
+
+impl Serialize for Headers {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_seq(self.iter().map(|(name, value)| (name, Bytes::new(value))))
+    }
+}
+
+impl<'de> Deserialize<'de> for Headers {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        Vec::<(&str, &Bytes)>::deserialize(deserializer).map(Self::from_iter)
     }
 }
 

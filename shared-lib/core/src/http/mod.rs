@@ -8,6 +8,6 @@ pub mod protobuf;
 mod request;
 
 pub use answer::Answer;
-pub use headers::{Headers, names_a_credential};
+pub use headers::{Headers, Place, names_a_credential};
 pub use path::{Path, Pattern};
 pub use request::{Field, Request, form_fields};

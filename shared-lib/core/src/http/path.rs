@@ -1,5 +1,7 @@
 //! Request paths, and the patterns that match them.
 
+use std::borrow::Cow;
+
 use percent_encoding::percent_decode;
 use serde::Deserialize;
 
@@ -20,7 +22,8 @@ impl Path {
     pub fn of_target(target: &[u8]) -> Self {
         let raw = target.split(|&byte| byte == b'?').next().unwrap_or_default();
         let pieces = raw.split(|&byte| byte == b'/').filter(|piece| !piece.is_empty());
-        let literal: Segments = pieces.map(|piece| percent_decode(piece).collect()).collect();
+        let literal: Segments =
+            pieces.map(|piece| Cow::from(percent_decode(piece)).into()).collect();
         let is_plain = |segment: &Vec<u8>| {
             !matches!(segment.as_slice(), b"." | b"..")
                 && !segment.iter().any(|byte| matches!(byte, b'/' | b'\\' | b';'))

@@ -6,6 +6,11 @@ use crate::{config::IdempotencyRule, http::Answer};
 /// On the answer to a detached request: Envoy's attempt count and response code details.
 pub const OUTCOME_HEADER: &str = "x-weir-outcome";
 
+/// Envoy's router adds this to each answer that came over a connection, unless it is told not to.
+pub const UPSTREAM_TIME_HEADER: &str = "x-envoy-upstream-service-time";
+/// Envoy's response code details for such an answer.
+pub const VIA_UPSTREAM: &str = "via_upstream";
+
 /// Envoy's response code details, or parts of them, for failures before a byte was sent.
 const BEFORE_SENDING: [&str; 7] = [
     "connection_failure",
@@ -33,7 +38,7 @@ impl Delivery {
     /// `attempts` is `None` where Envoy did not say.
     pub fn of(details: &str, attempts: Option<u64>) -> Self {
         let retried = attempts.is_some_and(|count| count > 1);
-        if details == "via_upstream" {
+        if details == VIA_UPSTREAM {
             Self::Answered { retried }
         } else if attempts == Some(0)
             || !retried && BEFORE_SENDING.iter().any(|mark| details.contains(mark))
@@ -52,7 +57,7 @@ impl Delivery {
             Some((attempts, details)) => Self::of(details, attempts.parse().ok()),
             None if !(502..=504).contains(&answer.status) => Self::Answered { retried: false },
             // It came over the connection, from the application or from a proxy before it.
-            None if answer.headers.has("x-envoy-upstream-service-time") => Self::Lost,
+            None if answer.headers.has(UPSTREAM_TIME_HEADER) => Self::Lost,
             // The callout's own error, which gives its reason only in words.
             None => Self::of(&String::from_utf8_lossy(&answer.body).replace(' ', "_"), None),
         };

@@ -17,6 +17,7 @@ use registry::{Device, Find};
 
 /// Longer values are cut short in logs and listings. Keys always use all of a value.
 const MAX_SHOWN_BYTES: usize = 128;
+const MASKED: &str = "secret:";
 
 /// What the proxy knows about a request beyond its headers.
 pub trait Proxy {
@@ -55,14 +56,14 @@ impl Tag<'_> {
         let text = |bytes: &[u8]| {
             String::from_utf8_lossy(bytes.get(..MAX_SHOWN_BYTES).unwrap_or(bytes)).into_owned()
         };
-        let value = if self.rule.source.is_secret() {
-            let digest = Hasher::new("secret").part(&self.value).finish();
-            format!("secret:{:08x}", digest.number() as u32)
-        } else {
-            text(&self.value)
-        };
+        let value = if self.rule.is_secret { mask(&self.value) } else { text(&self.value) };
         Label { tag: self.name.to_owned(), value, issuer: self.issuer.as_deref().map(text) }
     }
+}
+
+/// Stands for a credential, and tells it from others.
+pub fn mask(secret: &[u8]) -> String {
+    format!("{MASKED}{:08x}", Hasher::new("secret").part(secret).finish().number() as u32)
 }
 
 /// A tag as people may see it.
@@ -71,6 +72,12 @@ pub struct Label {
     pub tag: String,
     pub value: String,
     pub issuer: Option<String>,
+}
+
+impl Label {
+    pub fn is_masked(&self) -> bool {
+        self.value.starts_with(MASKED)
+    }
 }
 
 impl fmt::Display for Label {
@@ -160,8 +167,7 @@ impl<'c> Tags<'c> {
     /// Adds the client's address if a limit may need it in place of a missing tag. Asking the proxy has
     /// a cost, so this is not done for every request.
     pub fn add_stand_in(&mut self, config: &Config, proxy: &impl Proxy) {
-        static ADDRESS: TagRule =
-            TagRule { source: TagSource::Connection(ConnectionFact::Address), forward: None };
+        static ADDRESS: TagRule = TagRule::of_connection(ConnectionFact::Address);
         let lacks_one = self.0.len() < config.tags.len();
         if lacks_one && !config.limits.is_empty() && self.get("address").is_none() {
             self.add("address", &ADDRESS, proxy.connection(ConnectionFact::Address), None);
