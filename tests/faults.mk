@@ -1,6 +1,6 @@
 # The long and the wide runs.
 
-.PHONY: chaos soak test-valkey test-pgbouncer fault-runs
+.PHONY: chaos soak fuzz test-valkey test-pgbouncer fault-runs
 
 DEBUG_WEIR := WEIR_TEST_BINARY=target/debug/weir
 
@@ -13,6 +13,19 @@ chaos: fault-runs
 
 soak: fault-runs
 	$(DEBUG_WEIR) target/debug/examples/soak
+
+# Each parser under libFuzzer for ten minutes. `make fuzz-json FUZZ_SECONDS=60` runs one.
+FUZZ_SECONDS ?= 600
+fuzz: $(patsubst tests/fuzz/seeds/%,fuzz-%,$(wildcard tests/fuzz/seeds/*))
+
+fuzz-%: .tools/bin/cargo-fuzz
+	mkdir -p tests/fuzz/corpus/$*
+	@# The sanitizers need a nightly compiler, and the parsers have no unsafe code.
+	$(CARGO) fuzz run --sanitizer none --debug-assertions --fuzz-dir tests/fuzz $* \
+		tests/fuzz/corpus/$* tests/fuzz/seeds/$* -- -max_total_time=$(FUZZ_SECONDS) -timeout=5
+
+.tools/bin/cargo-fuzz: .tools/installed
+	$(CARGO) install --locked --debug --force --root .tools cargo-fuzz
 
 # Every topology, and every fault of Redis, with Valkey in its place.
 test-valkey: fault-runs .tools/valkey/bin/valkey-server

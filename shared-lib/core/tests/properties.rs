@@ -2,7 +2,6 @@
 
 #![cfg(not(target_arch = "wasm32"))]
 
-#[path = "../fuzz/checks.rs"]
 mod checks;
 
 use proptest::{prelude::*, test_runner::RngSeed};
@@ -137,6 +136,17 @@ fn numbers_stay_exact_and_repeated_names_keep_their_order() {
         r#"{"a":1}"#,
     ];
     assert_eq!(std::collections::BTreeSet::from(all.map(canonical)).len(), all.len());
+}
+
+#[test]
+fn a_large_object_is_compared_by_meaning_too() {
+    let document = |members: [&str; 2], last: char| {
+        let members = members.join(",").replace('_', &"x".repeat(5000));
+        canonical(&format!("[{{{members}}}]").replace('?', &last.to_string()))
+    };
+    let (a, b) = (r#""a":"_""#, r#""b":{"c":"_?"}"#);
+    assert_eq!(document([a, b], '1'), document([b, a], '1'));
+    assert_ne!(document([a, b], '1'), document([a, b], '2'));
 }
 
 #[test]

@@ -1,16 +1,23 @@
 //! What must hold of each parser on any input. The fuzz targets and the property tests share these.
 
+use std::sync::LazyLock;
+
 use weir_core::{
     config::{Config, Pointer},
     http::{Answer, Headers, Path, Request},
-    idempotency::{Canonical, Claim, Settle, header_key, json as canonical_json},
+    idempotency::{Canonical, Claim, Settle, header_key, json as canonical_json, trace},
     limits::{Charges, Counter},
     lookups::{CacheWrite, Check, IdKind, cache_rules, meta},
+    tags::UserAgentPart,
     wire,
 };
 
-#[allow(dead_code, reason = "each fuzz target uses one check")]
 pub const ALL: [fn(&[u8]); 5] = [json, bodies, heads, batches, config];
+
+static KEYED: LazyLock<Config> = LazyLock::new(|| {
+    let json = br#"{"namespace": "a", "idempotency": [{"name": "a", "caller": ["peer"]}]}"#;
+    Config::parse(json).unwrap()
+});
 
 fn pointers() -> Vec<Pointer> {
     ["/a", "/1", "/1/2", "/a/0"].into_iter().flat_map(str::parse).collect()
@@ -24,6 +31,10 @@ pub fn json(input: &[u8]) {
     } else if serde_json::from_slice::<serde_json::Value>(input).is_ok() {
         // Only an exponent of 19 digits or more is left to be compared by its bytes.
         assert!(input.windows(19).any(|run| run.iter().all(u8::is_ascii_digit)));
+    }
+    if let Ok(value) = serde_json::from_slice::<serde_json::Value>(input) {
+        let of = |text: String| canonical_json::canonical(text.as_bytes(), &[], &[]).unwrap();
+        assert_eq!(of(format!("{value}")), of(format!("{value:#}")));
     }
     assert_eq!(
         ours.is_some(),
@@ -69,13 +80,18 @@ pub fn heads(input: &[u8]) {
         "vary",
         "idempotency-key",
         "connection",
+        "baggage",
     ];
     let request = Request::new(names.into_iter().map(|name| (name, input)).collect());
     let _ = (request.host(), request.query("a").count(), meta::request_for_detail(&request));
-    let keyed = br#"{"namespace": "a", "idempotency": [{"name": "a", "caller": ["peer"]}]}"#;
-    let config = Config::parse(keyed).unwrap();
-    if let Ok(Some(key)) = header_key(&config.idempotency[0], &request) {
+    if let Ok(Some(key)) = header_key(&KEYED.idempotency[0], &request) {
         assert!(key.is_ascii() && key.len() <= 255);
+    }
+    let mut cleaned = request.headers.clone();
+    trace::remove(&mut cleaned);
+    assert!(!trace::is_in(&cleaned));
+    for part in [UserAgentPart::Product, UserAgentPart::Version] {
+        part.of(&String::from_utf8_lossy(input));
     }
     let answer = Answer::from_head(request.headers);
     cache_rules::lifetime(&answer, false, u64::MAX, 0);
