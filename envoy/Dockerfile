@@ -8,6 +8,7 @@ FROM ${RUST_IMAGE} AS build
 RUN rustup target add wasm32-unknown-unknown
 WORKDIR /src
 COPY Cargo.toml Cargo.lock ./
+COPY .cargo .cargo
 COPY filter filter
 COPY shared-lib shared-lib
 COPY tests tests
