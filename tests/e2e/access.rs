@@ -1,7 +1,5 @@
 //! The service lets no one in.
 
-use std::process::Command;
-
 use weir_core::wire;
 use weir_tests::{Redis, Service, Setup, eventually, free_address, json, tools};
 
@@ -24,8 +22,7 @@ fn it_refuses_to_start_unsafely_and_never_quotes_a_secret() {
         ("--redis redis://localhost:1 --source postgres://a:hunter2@localhost/db?a=b", "NAME=URL"),
         ("--redis redis://localhost:1 --answer-key hunter2", "64 hexadecimal digits"),
     ] {
-        let output =
-            Command::new(tools::weir()).arg("serve").args(arguments.split(' ')).output().unwrap();
+        let output = tools::weir().arg("serve").args(arguments.split(' ')).output().unwrap();
         let error = String::from_utf8_lossy(&output.stderr);
         assert!(
             !output.status.success() && error.contains(expected) && !error.contains("hunter2"),
@@ -39,7 +36,7 @@ async fn a_token_opens_only_its_own_namespace_and_no_admin_call() {
     let (redis, secrets) = (Redis::start().await, tempfile::TempDir::new().unwrap());
     std::fs::write(secrets.path().join("shop"), format!("{SHOP}\n")).unwrap();
     std::fs::write(secrets.path().join(".admin"), ADMIN).unwrap();
-    let mut command = Command::new(tools::weir());
+    let mut command = tools::weir();
     command.args(["serve", "--redis", &redis.url(), "--token-dir"]).arg(secrets.path());
     command.env("WEIR_TOKENS", format!("bank={BANK}"));
     command.env("WEIR_ADMIN_TOKEN", format!("file:{}/.admin", secrets.path().display()));

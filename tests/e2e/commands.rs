@@ -3,7 +3,7 @@
 use std::{
     fs,
     io::Write,
-    process::{Command, Output, Stdio},
+    process::{Output, Stdio},
 };
 
 use weir_core::config::Config;
@@ -12,7 +12,7 @@ use weir_tests::{Setup, Value, json, tools};
 use crate::limits::with;
 
 fn weir(arguments: &[&str], input: &str) -> Output {
-    let mut command = Command::new(tools::weir());
+    let mut command = tools::weir();
     let mut child = command
         .args(arguments)
         .stdin(Stdio::piped())

@@ -117,3 +117,15 @@ async fn a_database_and_a_saved_bloom_of_format_1_open() {
     assert_eq!(order(&stack, "postgres", "lost").await.outcome(), "409 outcome_unknown");
     assert_eq!(order(&stack, "postgres", "new").await.outcome(), "201");
 }
+
+#[tokio::test]
+async fn a_cached_document_of_format_1_opens() {
+    let cache = json!({ "ttl": "10m", "meta": ["/title"] });
+    let rule = json!({ "name": "pages", "match": { "path": "/pages/{id}" }, "id": "integer", "cache": cache });
+    let stack = Stack::start(json!({ "lookups": [rule] })).await;
+    load(&stack.redis, include_str!("../fixtures/redis-1.txt")).await;
+    let get = async |path| stack.get(path).header("host", "shop").await.json();
+    assert_eq!(get("/pages/7").await, json!({ "title": "Hinge", "price": 3 }));
+    assert_eq!(get("/pages/7?view=meta").await, json!({ "title": "Hinge" }));
+    assert_eq!(stack.app.runs(), 0);
+}

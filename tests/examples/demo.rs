@@ -1,6 +1,6 @@
 //! `make run`: Envoy with the filter, the service, both stores and the demo shop, on loopback.
 
-use std::{fs, net::SocketAddr, process::Command};
+use std::{fs, net::SocketAddr};
 
 use anyhow::{Context, Result, ensure};
 use tokio::{
@@ -34,7 +34,7 @@ async fn demo() -> Result<()> {
         tokio::spawn(shop::open(TcpListener::bind(shop_address).await?, &postgres.url()).await?);
     let stores = [format!("--redis={}", redis.url()), format!("--postgres={}", postgres.url())];
     let attach = "bloom attach items --namespace shop --table items --column id".split(' ');
-    let attached = Command::new(tools::weir()).args(attach).args(&stores).output()?;
+    let attached = tools::weir().args(attach).args(&stores).output()?;
     ensure!(attached.status.success(), "{}", String::from_utf8_lossy(&attached.stderr));
     let service = Service::start(&stores).await;
 

@@ -34,7 +34,7 @@ impl Bootstrap {
     ) -> Self {
         let file = tempfile::NamedTempFile::new().unwrap();
         fs::write(&file, filter.to_string()).unwrap();
-        let mut command = Command::new(tools::weir());
+        let mut command = tools::weir();
         command
             .args(["render", "envoy", "--json"])
             .arg(file.path())

@@ -16,7 +16,7 @@ pub struct Service {
 impl Service {
     /// `arguments` follow `weir serve --listen ADDR`.
     pub async fn start(arguments: &[impl AsRef<OsStr>]) -> Self {
-        let mut command = Command::new(tools::weir());
+        let mut command = tools::weir();
         command.arg("serve").args(arguments);
         Self::start_command(command).await
     }

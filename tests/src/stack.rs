@@ -98,7 +98,7 @@ impl Setup {
     }
 
     fn weir(&self, redis: &Redis, postgres: Option<&Postgres>) -> Command {
-        let mut command = Command::new(tools::weir());
+        let mut command = tools::weir();
         command.env("WEIR_REDIS", redis.url());
         command.envs(postgres.map(|postgres| ("WEIR_POSTGRES", postgres.url())));
         command.envs(self.environment.clone());

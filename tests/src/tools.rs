@@ -3,6 +3,7 @@
 use std::{
     env,
     path::{Path, PathBuf},
+    process::Command,
 };
 
 pub fn repository() -> PathBuf {
@@ -16,8 +17,11 @@ fn find(variable: &str, usual: &str) -> PathBuf {
     path
 }
 
-pub fn weir() -> PathBuf {
-    find("WEIR_TEST_BINARY", "dist/weir")
+/// With no variables, because a developer's `WEIR_POSTGRES` may name a real database.
+pub fn weir() -> Command {
+    let mut command = Command::new(find("WEIR_TEST_BINARY", "dist/weir"));
+    command.env_clear();
+    command
 }
 
 pub fn module() -> PathBuf {

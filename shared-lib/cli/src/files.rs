@@ -2,7 +2,7 @@
 
 use std::{fs, io, path::Path};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use weir_core::config::Config;
 
 /// `-` is standard input.
@@ -21,7 +21,12 @@ pub fn read_config(path: &Path) -> Result<(Config, String)> {
 /// The value itself, or the content of the file after `file:`.
 pub fn secret(value: &str) -> Result<String> {
     match value.strip_prefix("file:") {
-        Some(path) => Ok(read_text(Path::new(path))?.trim().to_owned()),
+        Some(path) => {
+            let text = read_text(Path::new(path))?.trim().to_owned();
+            // Taking it for no setting would turn encryption off, for one.
+            ensure!(!text.is_empty(), "{path} is empty");
+            Ok(text)
+        }
         None => Ok(value.to_owned()),
     }
 }

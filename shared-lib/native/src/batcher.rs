@@ -1,5 +1,5 @@
-//! Joins concurrent calls into one statement, so that they share a commit. There is no timer: an
-//! idle batcher runs a call at once, and a busy one gathers what arrives meanwhile.
+//! Joins concurrent calls into one, so that they share a commit or a round trip. There is no timer:
+//! an idle batcher runs a call at once, and a busy one gathers what arrives meanwhile.
 
 use std::sync::Arc;
 
@@ -59,7 +59,7 @@ impl<I: Send + 'static, O: Send + 'static> Batcher<I, O> {
 
     pub async fn run(&self, items: Vec<I>) -> Result<Vec<O>> {
         let (reply, replied) = oneshot::channel();
-        let stopped = || Error::Postgres("the ledger has stopped".to_owned());
+        let stopped = || Error::Postgres("the runtime has stopped".to_owned());
         self.calls.send(Call { items, reply }).await.map_err(|_| stopped())?;
         replied.await.map_err(|_| stopped())?
     }

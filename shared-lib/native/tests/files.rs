@@ -1,5 +1,7 @@
 //! Files as people save them read like clean ones, and ambiguous ones are refused with the cause.
 
+mod checks;
+
 use proptest::{prelude::*, test_runner::RngSeed};
 use weir::{
     lookups::read_ids,
@@ -21,6 +23,7 @@ fn a_device_csv_reads_the_same_however_it_was_saved() {
         "\u{feff}Device ID;Client ID;Home Town\r\n007;c1;Zürich, ZH\r\nd2;\r\n",
         "sep=\t\nHOME_TOWN\tDEVICE\tCLIENT\nZürich, ZH\t007\tc1\n\n\t\t\n\td2",
         "Fleet export;;;\n;;;\ndevice; client; home_town;\n 007 ; c1; Zürich, ZH;\ndevice; client; home_town;\nd2;;;\n",
+        "\u{feff}device,client,home_town\n007,c1,\"Zürich, ZH\"\n\u{feff}device,client,home_town\nd2,,\n",
     ] {
         assert_eq!(devices(file), expected, "{file:?}");
     }
@@ -34,6 +37,7 @@ fn an_ambiguous_device_csv_names_the_line_and_the_cause() {
         ("device,town\nd1,Bern\n1 row\n", "line 3: expected 2 cells, found one"),
         ("device,town\n,Bern\n", "line 2: expected a device id"),
         ("device,town,Town\n", "line 1: the column \"Town\" is there twice"),
+        ("device,town\nd1,device\ntown,device\n", "line 3: this is a second header"),
         ("device,presence\n", "line 1: the tag group `presence` is kept by Weir itself"),
         ("device,town\nd1,\"Bern\nd2,Basel\n", "line 2: expected a tag value"),
     ] {
@@ -47,9 +51,13 @@ fn an_ambiguous_device_csv_names_the_line_and_the_cause() {
 
 #[test]
 fn an_id_file_reads_the_same_however_it_was_saved() {
-    for file in
-        ["7\n12\n", "\u{feff}007\r\n\r\n+12", "Items of 2026\nID;\n\"7\";\n 12 ;\n;\n", "7\r12\r"]
-    {
+    for file in [
+        "7\n12\n",
+        "\u{feff}007\r\n\r\n+12",
+        "Items of 2026\nID;\n\"7\";\n 12 ;\n;\n",
+        "7\r12\r",
+        "7\n\u{feff}12",
+    ] {
         assert_eq!(
             read_ids(file, IdKind::Integer),
             Ok(vec!["7".to_owned(), "12".to_owned()]),
@@ -58,6 +66,8 @@ fn an_id_file_reads_the_same_however_it_was_saved() {
     }
     let columns = read_ids("sku-1, in stock", IdKind::Text).unwrap();
     assert_eq!(columns, ["in stock", "sku-1", "sku-1, in stock"]);
+    let quoted = read_ids("\"Byron, Ada\",in stock", IdKind::Text).unwrap();
+    assert!(quoted.contains(&"Byron, Ada".to_owned()));
     let text = read_ids("\"a \"\"b\"\"\"\r\n", IdKind::Text).unwrap();
     assert_eq!(text, ["\"a \"\"b\"\"\"", "a \"b\""]);
 }
@@ -73,21 +83,18 @@ fn an_id_that_a_spreadsheet_has_mangled_is_refused_and_never_dropped() {
             "{error}"
         );
     }
-    assert!(
-        read_ids("a0eebc99-9c0b\n", IdKind::Uuid).unwrap_err().to_string().starts_with("line 1")
-    );
+    let uuid = "a0eebc99-9c0b-4ef8-bb6d-6bb9bd380a11";
+    for first in [&uuid[..13], &format!("{uuid};new")] {
+        let error = read_ids(&format!("{first}\n{uuid}"), IdKind::Uuid).unwrap_err();
+        assert!(error.to_string().starts_with("line 1"), "{error}");
+    }
 }
 
 proptest! {
     #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() })]
 
     #[test]
-    fn whatever_is_read_from_a_file_is_a_valid_id(file in "(device|client|[,;\t\"\r\n a7é-]){0,30}") {
-        for change in devices(&file).into_iter().flatten() {
-            prop_assert!(Change::to(change.device()).is_ok());
-        }
-        for id in read_ids(&file, IdKind::Integer).into_iter().flatten() {
-            prop_assert!(id.parse::<i128>().is_ok());
-        }
+    fn any_text_is_read_or_refused(text in "(device|client|redis(\\+cluster|\\+sentinel)?://|[,;\t\"\r\n a7é@/:?-]){0,30}") {
+        checks::ALL.iter().for_each(|check| check(&text));
     }
 }

@@ -133,7 +133,7 @@ impl Stores {
 
     /// A `weir` command, given as words, on these stores.
     pub fn weir(&self, words: &str) -> tokio::process::Command {
-        let mut command = tokio::process::Command::new(weir_tests::tools::weir());
+        let mut command = tokio::process::Command::from(weir_tests::tools::weir());
         command.args(words.split(' ')).env("WEIR_NAMESPACE", NAMESPACE);
         command.env("WEIR_REDIS", self.redis.url());
         command.envs(self.postgres.iter().map(|postgres| ("WEIR_POSTGRES", postgres.url())));

@@ -37,6 +37,7 @@ ask() { curl -fsS "127.0.0.1:$PROMETHEUS_PORT/api/v1/query" --data-urlencode "qu
 has() { [[ $(ask "$1") == *'"value"'* ]]; }
 eventually has 'weir_filter_limit_total{rule="device", outcome="refused"} == 2'
 eventually has 'weir_bloom_ready{bloom="items"} == 1'
-sed -n 's/\\"/"/g; s/$__rate_interval/1m/g; s/^ *"expr": "\(.*\)"$/\1/p' monitoring/dashboard.json |
-  while read -r query; do ask "$query" >/dev/null; done
+queries=$(sed -n 's/\\"/"/g; s/$__rate_interval/1m/g; s/^ *"expr": "\(.*\)"$/\1/p' monitoring/dashboard.json)
+expect "the dashboard's queries" "$(grep -c '"expr"' monitoring/dashboard.json)" "$(wc -l <<<"$queries")"
+while read -r query; do ask "$query" >/dev/null; done <<<"$queries"
 echo "the demo answers as the README says, and Prometheus takes every query"

@@ -40,8 +40,9 @@ kube --namespace shop create deployment shop --image shop
 kube --namespace shop patch deployment shop --patch-file istio/token.patch.yaml --warnings-as-errors
 
 # The schema must be in force, or all of that proved nothing.
-if sed s/INSERT_BEFORE/INSERT_NEAR/ istio/sidecar/envoyfilter.yaml | kube apply --filename - 2>/dev/null; then
-  echo "a broken EnvoyFilter was accepted" >&2
+said=$(sed s/INSERT_BEFORE/INSERT_NEAR/ istio/sidecar/envoyfilter.yaml | kube apply --filename - 2>&1 || true)
+if [[ $said != *INSERT_NEAR* ]]; then
+  echo "a broken EnvoyFilter was not refused for its fault: $said" >&2
   exit 1
 fi
 echo "kube-apiserver accepted every manifest, and refused a broken one"

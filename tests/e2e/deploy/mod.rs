@@ -27,7 +27,7 @@ fn items(list: &Value) -> impl Iterator<Item = &Value> {
 
 /// Runs `weir` in the repository, with none of the caller's `WEIR_*` variables.
 async fn weir(words: &str) -> std::process::Output {
-    let mut command = tokio::process::Command::new(tools::weir());
-    command.args(words.split_whitespace()).env_clear().current_dir(tools::repository());
+    let mut command = tokio::process::Command::from(tools::weir());
+    command.args(words.split_whitespace()).current_dir(tools::repository());
     command.output().await.unwrap()
 }

@@ -6,7 +6,7 @@ use weir_tests::*;
 
 use super::{items, read_yaml};
 
-/// It takes a flood to fill a queue, and that is the fault tests' job.
+/// It takes a flood to fill a queue. `faults::replies` makes one.
 const NOT_PROVOKED: &str = "overloaded";
 
 fn queries() -> Vec<String> {
@@ -62,7 +62,7 @@ async fn every_metric_label_and_outcome_in_the_dashboard_and_the_alerts_is_expor
     let trial = json!({ "name": "trial", "match": { "path": "/trial/{id}" }, "id": "integer", "bloom": "items", "enforce": "0%" });
     filter["lookups"].as_array_mut().unwrap().push(trial);
     let stack = Stack::with_postgres(filter).await;
-    stack.postgres().run("create table items as select generate_series(1, 9) as id").await;
+    stack.postgres().run("create table items (id integer primary key); insert into items select generate_series(1, 9)").await;
     stack.weir("bloom attach items --table items").await;
     stack.until_refused("/items/404").await;
     // The bloom still holds this id.

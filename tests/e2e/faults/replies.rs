@@ -1,12 +1,15 @@
 //! The service does its work, but what reaches the filter is damaged, or late.
 
 use bytes::Bytes;
-use serde_json::Value;
+use serde_json::{Value, json};
 use weir_core::{
     idempotency::{Claim, Settle},
     wire::{self, Operation},
 };
-use weir_tests::{App, Client, Received, Reply, Setup, Stack, eventually, traffic::Traffic};
+use weir_tests::{
+    App, Client, Received, Reply, Response, Setup, Stack, eventually, join_all, sleep_ms,
+    traffic::Traffic,
+};
 
 use super::{WITHOUT_THE_SERVICE, ends_with_one_run, filter, order};
 
@@ -100,4 +103,26 @@ async fn a_claim_that_lands_after_its_release_lets_the_retry_run() {
         relay_with(&relay, &stack, |_| {});
         eventually("the answer is stored", async || order(&stack, store).await.is_replay()).await;
     }
+}
+
+#[tokio::test]
+async fn a_flood_that_outruns_a_slow_service_is_refused_and_buys_no_quota() {
+    // So many limits make each request large, and few fit in a batch.
+    let limit = |n| json!({ "name": format!("{n:0>64}"), "per": ["device"], "window": { "max": 5, "period": "1h" } });
+    let service = json!({ "cluster": "weir", "timeout": "5s" });
+    let limits = Value::from_iter((0..50).map(limit));
+    let (stack, relay) = behind_a_relay(json!({ "service": service, "limits": limits })).await;
+    let service = stack.service.client.keep_alive();
+    relay.handle(move |batch| {
+        let delivered = deliver(service.clone(), batch);
+        async { Reply::new(tokio::join!(delivered, sleep_ms(3000)).0) }
+    });
+
+    let device = "d".repeat(128);
+    let flood = (0..900).map(|_| stack.get("/").header("x-device", &device).into_future());
+    let outcomes: Vec<_> = join_all(flood).await.iter().map(Response::outcome).collect();
+    let count = |wanted: &str| outcomes.iter().filter(|outcome| *outcome == wanted).count();
+    assert_eq!((count("200"), count("429 limit_exceeded") + count("503 overloaded")), (5, 895));
+    assert!(count("503 overloaded") > 0);
+    assert_eq!(stack.envoy.counter("limit__.*__fallback").await, 0);
 }

@@ -70,3 +70,30 @@ async fn top_shows_the_noisy_device_with_the_refusals_that_never_left_the_proxy(
     })
     .await;
 }
+
+#[tokio::test]
+async fn anonymous_traffic_does_not_change_which_counter_a_command_means() {
+    let filter =
+        json!({ "tags": { "device": { "jwt": "sub" } }, "limits": [window("device", 5, "1h")] });
+    let stack = Setup::new(filter).envoy(|envoy| envoy.verify_jwts()).start().await;
+    stack.get("/").jwt(json!({ "sub": "d1" })).await;
+    until_listed(&stack).await;
+    stack.get("/").await;
+    eventually("it is listed by address too", async || {
+        stack.weir("limit list").await["limits"][1]["per"] == json!(["address"])
+    })
+    .await;
+    assert_eq!(stack.weir("limit show device device=d1").await["remaining"], 4);
+    assert!(!stack.try_weir(&["limit", "show", "device", "devise=d1"]).await.status.success());
+}
+
+#[tokio::test]
+async fn an_override_for_an_api_key_does_not_list_the_key() {
+    let tags = json!({ "device": { "header": "x-api-key" } });
+    let stack = Stack::start(json!({ "tags": tags, "limits": [window("device", 1, "1h")] })).await;
+    stack.get("/").header("x-api-key", "sk_live_1").await;
+    until_listed(&stack).await;
+    assert_eq!(stack.weir("limit set device device=sk_live_1 --max 5").await["remaining"], 4);
+    let listed = &stack.weir("limit list").await["overrides"][0]["for"]["device"];
+    assert!(listed.as_str().unwrap().starts_with("secret:"), "{listed}");
+}

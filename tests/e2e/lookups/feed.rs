@@ -2,6 +2,10 @@
 
 use std::cell::Cell;
 
+use nix::{
+    sys::signal::{Signal, kill},
+    unistd::Pid,
+};
 use weir_tests::{Setup, Stack, eventually, json, sleep_ms};
 
 use super::{ITEMS, item, rule, shop, shop_with};
@@ -163,4 +167,37 @@ async fn rows_hidden_by_row_security_are_never_taken_for_absent() {
     let as_reader = stack.postgres().url().replace("postgres@", "reader@");
     let rebuilt = stack.try_weir(&["bloom", "rebuild", "items", "--postgres", &as_reader]).await;
     assert!(String::from_utf8_lossy(&rebuilt.stderr).contains("row-level security"), "{rebuilt:?}");
+}
+
+#[tokio::test]
+async fn no_cursor_is_trusted_after_a_backends_crash_or_in_a_copy_of_the_database() {
+    let stack = shop(json!({})).await;
+    stack.service.process.kill();
+    let signature = async |database: &str| {
+        let client = stack.postgres().try_connect(database).await.ok()?;
+        let row = client.query_one("select signature from weir.signature(1)", &[]).await.ok()?;
+        Some(row.get::<_, String>(0))
+    };
+    let first = signature("postgres").await.unwrap();
+
+    let other = stack.postgres().try_connect("template1").await.unwrap();
+    let end_the_others =
+        "select pg_terminate_backend(pid) from pg_stat_activity where datname = 'postgres'";
+    other.batch_execute(end_the_others).await.unwrap();
+    other.batch_execute("create database copied template postgres").await.unwrap();
+    assert_ne!(signature("copied").await.unwrap(), first);
+    assert_eq!(signature("postgres").await.unwrap(), first);
+
+    let backend = other.query_one("select pg_backend_pid()", &[]).await.unwrap().get(0);
+    kill(Pid::from_raw(backend), Signal::SIGKILL).unwrap();
+    let has_changed = async || signature("postgres").await.is_some_and(|now| now != first);
+    eventually("the signature changes", has_changed).await;
+}
+
+#[tokio::test]
+async fn a_million_changes_at_once_cause_a_rebuild() {
+    let stack = shop(json!({})).await;
+    let changes = "insert into weir.feed (bloom, id, adds) select 1, '1', false from generate_series(1, 1000000)";
+    arrives(&stack, 200, &format!("{changes}; insert into items (id) values (200)")).await;
+    assert_eq!(stack.service.metric("weir_bloom_builds_total").await, 1.0);
 }

@@ -99,12 +99,8 @@ async fn a_set_from_a_file_is_kept_up_by_command_and_api() {
     let stack = Stack::with_postgres(rule(json!({}))).await;
     let file = tempfile::NamedTempFile::new().unwrap();
     std::fs::write(&file, "id\r\n1\r\n002\r\n").unwrap();
-    assert_eq!(
-        stack
-            .weir(&format!("bloom attach items --id integer --file {}", file.path().display()))
-            .await["ids"],
-        2
-    );
+    let attach = format!("bloom attach items --id integer --file {}", file.path().display());
+    assert_eq!(stack.weir(&attach).await["ids"], 2);
     stack.until_refused("/items/3").await;
 
     stack.weir("bloom add items 03").await;
@@ -121,6 +117,10 @@ async fn a_set_from_a_file_is_kept_up_by_command_and_api() {
         assert_eq!(item(&stack, id).await, "200");
     }
     assert_eq!(item(&stack, 6).await, "404 not_found");
+
+    assert_eq!(stack.weir(&attach).await["ids"], 5, "attaching again keeps what was added");
+    let as_table = stack.try_weir(&["bloom", "attach", "items", "--table", "items"]).await;
+    assert!(String::from_utf8_lossy(&as_table.stderr).contains("detach it first"));
 }
 
 #[tokio::test]

@@ -46,16 +46,6 @@ impl Tally {
     pub fn of(&self, kind: Kind, outcome: &str) -> usize {
         self.counts.get(&(kind, outcome.to_owned())).copied().unwrap_or(0)
     }
-
-    pub fn all_of(&self, kind: Kind) -> usize {
-        self.counts.iter().filter(|((of, _), _)| *of == kind).map(|(_, count)| count).sum()
-    }
-
-    /// How many requests Weir could not decide.
-    pub fn unavailable(&self) -> usize {
-        let failures = self.counts.iter().filter(|((_, outcome), _)| outcome.starts_with("503"));
-        failures.map(|(_, count)| count).sum()
-    }
 }
 
 impl fmt::Display for Tally {

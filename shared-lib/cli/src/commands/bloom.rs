@@ -7,7 +7,7 @@ use indicatif::{ProgressBar, ProgressStyle};
 use serde_json::json;
 use weir::{
     Name, Postgres,
-    lookups::{Attach, Column, Definition, Ids, Keeper, read_ids},
+    lookups::{Attach, Column, Definition, Ids, Keeper, not_attached, read_ids},
 };
 use weir_core::lookups::IdKind;
 
@@ -64,8 +64,8 @@ pub struct AttachArgs {
     #[arg(long, value_name = "TABLE.COLUMN", value_parser = watched)]
     watch: Vec<Column>,
     /// The most absent ids that may pass, as a share.
-    #[arg(long, default_value = "1e-7")]
-    rate: f64,
+    #[arg(long, value_name = "SHARE", default_value = "1e-7")]
+    false_positive_rate: f64,
     /// Print the SQL for a DBA to run, and change nothing.
     #[arg(long, conflicts_with = "file")]
     print_sql: bool,
@@ -146,8 +146,8 @@ async fn attach(args: AttachArgs, output: Output) -> Result<()> {
         (_, Some((file, kind))) => (Ids::Set(kind), read_id_file(&file, kind)?),
         (None, None) => bail!("expected --table, or --file with --id"),
     };
-    let (namespace, name) = (args.namespace, args.name);
-    let attach = Attach { namespace, name, ids, watch: args.watch, false_positive_rate: args.rate };
+    let AttachArgs { namespace, name, watch, false_positive_rate, .. } = args;
+    let attach = Attach { namespace, name, ids, watch, false_positive_rate };
     if args.print_sql {
         return print(&attach.sql()?);
     }
@@ -209,7 +209,7 @@ impl Target {
     async fn definition(&self) -> Result<Definition> {
         let named =
             self.stores.definitions().await?.into_iter().find(|found| found.name == self.name);
-        named.with_context(|| format!("no bloom `{}` is attached in this namespace", self.name))
+        named.with_context(|| not_attached(&self.stores.scope.namespace, &self.name))
     }
 
     async fn keeper(&self) -> Result<Keeper> {

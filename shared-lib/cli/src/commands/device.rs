@@ -83,7 +83,10 @@ pub async fn run(command: Command, output: Output) -> Result<()> {
         Command::Import { file, scope } => {
             let text = read_text(&file)?;
             let changes = read_csv(&text).with_context(|| file.display().to_string())?;
-            output.fields(&json!({ "imported": registry(scope)?.apply(changes).await? }))
+            let imported = registry(scope)?.apply(changes).await;
+            let imported =
+                imported.context("only part of the file is in; it is safe to import again")?;
+            output.fields(&json!({ "imported": imported }))
         }
     }
 }

@@ -18,6 +18,7 @@ use weir_core::{
 };
 
 use crate::{
+    files::read_text,
     output::{Output, moment},
     stores::{LedgerArgs, Scope},
 };
@@ -96,9 +97,7 @@ pub async fn run(command: Command, output: Output) -> Result<()> {
             output.fields(&fields)
         }
         Command::Resolve { key, ran, status, body, stores, .. } => {
-            let read =
-                |path: PathBuf| std::fs::read(&path).with_context(|| path.display().to_string());
-            let body = body.map(read).transpose()?;
+            let body = body.as_deref().map(read_text).transpose()?.map(String::into_bytes);
             let headers =
                 Headers::from_iter(body.iter().map(|_| ("content-type", "application/json")));
             let answer = status

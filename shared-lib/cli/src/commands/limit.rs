@@ -10,7 +10,7 @@ use weir_core::{
 
 use crate::{
     files::pair,
-    output::{Output, epoch_moment, print_json, span},
+    output::{Output, epoch_moment, print, print_json, span},
     stores::Scope,
 };
 
@@ -119,6 +119,6 @@ async fn list(operator: &Operator, output: Output) -> Result<()> {
         return print_json(&json!({ "limits": limits, "overrides": overrides }));
     }
     output.table(&limits, "No request has been charged to a limit lately.")?;
-    println!();
+    print("")?;
     output.table(&overrides, "There are no overrides.")
 }

@@ -1,6 +1,9 @@
 //! `weir top`.
 
-use std::{io::IsTerminal, time::Duration};
+use std::{
+    io::{IsTerminal, Write, stdout},
+    time::Duration,
+};
 
 use anyhow::Result;
 use serde_json::json;
@@ -28,7 +31,7 @@ pub struct Args {
 
 pub async fn run(args: Args, output: Output) -> Result<()> {
     let operator = operator(args.scope)?;
-    let is_live = !args.once && !output.json && std::io::stdout().is_terminal();
+    let is_live = !args.once && !output.json && stdout().is_terminal();
     loop {
         let mut keys = operator.busiest().await?;
         if args.refused {
@@ -46,7 +49,7 @@ pub async fn run(args: Args, output: Output) -> Result<()> {
             })
         });
         if is_live {
-            print!("{CLEAR_SCREEN}");
+            write!(stdout(), "{CLEAR_SCREEN}")?;
         }
         output
             .table(&rows.collect::<Vec<_>>(), "No request was charged in the last few seconds.")?;

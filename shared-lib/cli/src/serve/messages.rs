@@ -6,7 +6,10 @@ use axum::{Json, Router, extract::State, routing::post};
 use http::StatusCode;
 use serde::Deserialize;
 use serde_json::{Value, json, value::RawValue};
-use weir::idempotency::{Messages, Store, Turn};
+use weir::{
+    Name,
+    idempotency::{Messages, Store, Turn},
+};
 use weir_core::config::{OnUnknown, Span};
 
 use super::{
@@ -96,8 +99,9 @@ async fn complete(
     Path(namespace): Path<String>,
     Body(body): Body<SettleBody>,
 ) -> Result<StatusCode, Problem> {
-    let messages = Messages::new(service.idempotency.clone(), client.enter(&namespace)?, "");
-    messages.complete(body.ticket.parse()?, bytes(&body.result)).await?;
+    for_tickets(&service, client.enter(&namespace)?)
+        .complete(body.ticket.parse()?, bytes(&body.result))
+        .await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
@@ -107,7 +111,11 @@ async fn release(
     Path(namespace): Path<String>,
     Body(body): Body<SettleBody>,
 ) -> Result<StatusCode, Problem> {
-    let messages = Messages::new(service.idempotency.clone(), client.enter(&namespace)?, "");
-    messages.release(body.ticket.parse()?).await?;
+    for_tickets(&service, client.enter(&namespace)?).release(body.ticket.parse()?).await?;
     Ok(StatusCode::NO_CONTENT)
+}
+
+/// A ticket holds its whole claim, so settling it needs no consumer's name.
+fn for_tickets(service: &Service, namespace: Name) -> Messages {
+    Messages::new(service.idempotency.clone(), namespace, "")
 }

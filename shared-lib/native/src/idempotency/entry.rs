@@ -19,6 +19,16 @@ pub struct Entry {
     pub(super) owner: Owner,
 }
 
+impl Entry {
+    pub(super) fn won_by(claim: &Claim) -> Self {
+        let Claim { key, fingerprint, credential, owner, store, deadline, ttl, .. } = *claim;
+        let expires_in = deadline.saturating_add(ttl);
+        let record = Record { fingerprint, credential, state: State::Running, expires_in };
+        let (claimed, note) = (SystemTime::now(), claim.note.clone());
+        Self { key, store, record, claimed, recovery: false, note, owner }
+    }
+}
+
 /// What a claim is told, given what stands under its key after it was tried.
 pub fn decide(found: Option<&Entry>, claim: &Claim) -> Decision {
     match found {

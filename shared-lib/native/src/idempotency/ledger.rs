@@ -149,8 +149,13 @@ impl Tables {
 
         let sql = format!("select {ENTRY} from weir.claim($1, $2, $3, $4, $5, $6, $7, $8, $9)");
         let rows = self.call(&sql, &tried, &[&recovering]).await?;
-        let keyed = |row| entry(row).map(|found| ((row.get::<_, &str>(1), found.key), found));
-        let found: HashMap<_, _> = rows.iter().filter_map(keyed).collect();
+        let all_won = matches!(&rows[..], [row] if row.get::<_, Option<&str>>(1).is_none());
+        let found: HashMap<_, _> = if all_won {
+            tried.iter().map(|(ns, claim)| ((&***ns, claim.key), Entry::won_by(claim))).collect()
+        } else {
+            let keyed = |row| entry(row).map(|found| ((row.get::<_, &str>(1), found.key), found));
+            rows.iter().filter_map(keyed).collect()
+        };
         let decision = |(ns, claim): &(Name, Claim)| decide(found.get(&(&**ns, claim.key)), claim);
         Ok(claims.iter().map(decision).collect())
     }

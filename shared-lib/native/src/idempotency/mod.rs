@@ -17,6 +17,7 @@ pub use entry::Entry;
 pub use messages::{InTransaction, Messages, Ticket, Turn};
 pub use operator::Resolution;
 pub use seal::AnswerKeys;
+use tokio::time::{Instant, timeout, timeout_at};
 pub use weir_core::idempotency::Store;
 use weir_core::{
     breaker::Breaker,
@@ -26,9 +27,11 @@ use weir_core::{
 use crate::{Background, Error, Name, Postgres, Redis, Result, stores::now};
 use ledger::Ledger;
 use redis_store::RedisStore;
-use replays::{Copy, Replays};
+use replays::{Replay, Replays};
 
 const PRUNE_EVERY: Duration = Duration::from_secs(5);
+/// While Postgres hangs, filters send their settlements again, and those must not pile up.
+const SETTLE_WITHIN: Duration = Duration::from_secs(10);
 
 /// Both stores of claims. Clones share their connections, and concurrent calls share a commit.
 #[derive(Clone)]
@@ -111,13 +114,17 @@ impl Idempotency {
         interleave(order, durable, fast).collect()
     }
 
+    async fn settle_one(&self, namespace: &Name, claim: Claim, outcome: Outcome) -> Result<()> {
+        self.settle(namespace, vec![Settle { claim, outcome }]).await.into_iter().collect()
+    }
+
     async fn claim_in_ledger(
         &self,
         namespace: &Name,
         claims: Vec<Claim>,
         patience: Duration,
     ) -> Vec<Result<Decision>> {
-        let give_up = tokio::time::Instant::now() + patience;
+        let give_up = Instant::now() + patience;
         let copies = self.0.replays.find(namespace, &claims).await;
         let unknown = claims.iter().zip(&copies).filter(|(_, copy)| copy.is_none());
         let unknown: Vec<Claim> = unknown.map(|(claim, _)| claim.clone()).collect();
@@ -130,7 +137,7 @@ impl Idempotency {
             }
             let decision = decided.as_mut().map_err(|error| error.clone())?.next();
             if let Some(Decision::Replay { answer, expires_in }) = &decision {
-                new_copies.push(Copy::of(claim, answer, *expires_in));
+                new_copies.push(Replay::of(claim, answer, *expires_in));
             }
             Ok(decision.unwrap_or(Decision::Running))
         });
@@ -143,18 +150,16 @@ impl Idempotency {
         &self,
         namespace: &Name,
         claims: Vec<Claim>,
-        give_up: tokio::time::Instant,
+        give_up: Instant,
     ) -> Result<Vec<Decision>> {
         if claims.is_empty() {
             return Ok(Vec::new());
         }
         let breaker = || self.0.ledger_breaker.lock().unwrap_or_else(PoisonError::into_inner);
-        let silent = || Error::Postgres("no answer in time".to_owned());
         if !breaker().admit(now()) {
             return Err(silent());
         }
-        let decided =
-            tokio::time::timeout_at(give_up, self.ledger()?.claim(namespace, claims)).await;
+        let decided = timeout_at(give_up, self.ledger()?.claim(namespace, claims)).await;
         breaker().record(decided.is_ok(), now());
         decided.map_err(|_| silent())?
     }
@@ -164,23 +169,29 @@ impl Idempotency {
             return Vec::new();
         }
         let copy = |Settle { claim, outcome }: &Settle| match outcome {
-            Outcome::Complete(Some(answer)) => Some(Copy::of(claim, answer, claim.ttl)),
+            Outcome::Complete(Some(answer)) => Some(Replay::of(claim, answer, claim.ttl)),
             _ => None,
         };
         let copies: Vec<_> = all.iter().map(copy).collect();
         let count = all.len();
-        let settled =
-            async { self.ledger()?.settle(namespace, all).await }.await.map(|made_done| {
-                let done =
-                    copies.into_iter().zip(made_done).filter_map(|(c, done)| c.filter(|_| done));
-                self.0.replays.keep(namespace, done.collect());
-            });
+        let made_done = async {
+            let settling = timeout(SETTLE_WITHIN, self.ledger()?.settle(namespace, all));
+            settling.await.map_err(|_| silent())?
+        };
+        let settled = made_done.await.map(|made_done| {
+            let done = copies.into_iter().zip(made_done).filter_map(|(c, done)| c.filter(|_| done));
+            self.0.replays.keep(namespace, done.collect());
+        });
         vec![settled; count]
     }
 
     fn ledger(&self) -> Result<&Ledger> {
         self.0.ledger.as_ref().ok_or(Error::NoPostgres)
     }
+}
+
+fn silent() -> Error {
+    Error::Postgres("no answer in time".to_owned())
 }
 
 /// Puts the two stores' results back in the order that they were asked.

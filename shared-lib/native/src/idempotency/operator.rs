@@ -2,7 +2,7 @@
 
 use weir_core::{
     digest::Digest,
-    idempotency::{Claim, Outcome, Settle, State, Store},
+    idempotency::{Claim, Outcome, State, Store},
 };
 
 use super::{Entry, Idempotency};
@@ -70,14 +70,5 @@ impl Idempotency {
                 self.settle_one(namespace, claim, Outcome::Complete(answer)).await
             }
         }
-    }
-
-    pub(super) async fn settle_one(
-        &self,
-        namespace: &Name,
-        claim: Claim,
-        outcome: Outcome,
-    ) -> Result<()> {
-        self.settle(namespace, vec![Settle { claim, outcome }]).await.into_iter().collect()
     }
 }

@@ -2,7 +2,7 @@
 //! Postgres outage. Redis holds nothing else about these keys, so losing it changes no decision.
 
 use std::{
-    sync::{Arc, Mutex, PoisonError},
+    sync::{Mutex, PoisonError},
     time::Duration,
 };
 
@@ -16,7 +16,7 @@ use weir_core::{
 };
 
 use super::redis_store::{redis_key, slot_of};
-use crate::{Name, Redis, stores::now};
+use crate::{Name, Redis, Result, batcher::Batcher, stores::now};
 
 const FORMAT: u8 = 1;
 /// Most retries come soon, and Redis's memory is shared with the limits.
@@ -24,16 +24,18 @@ const LONGEST_KEPT: Micros = 600 * SECOND;
 /// Postgres can answer instead, so a slow Redis is not waited for.
 const PATIENCE: Duration = Duration::from_millis(50);
 
-#[derive(Clone)]
 pub struct Replays {
     redis: Redis,
-    breaker: Arc<Mutex<Breaker>>,
+    reads: Batcher<(Name, Digest), Stored>,
+    breaker: Mutex<Breaker>,
 }
 
-/// A finished claim's key, its stored form and its life.
-pub struct Copy(Digest, Vec<u8>, Micros);
+type Stored = Result<Option<Vec<u8>>>;
 
-impl Copy {
+/// A finished claim's key, its stored form and its life.
+pub struct Replay(Digest, Vec<u8>, Micros);
+
+impl Replay {
     pub fn of(claim: &Claim, answer: &[u8], expires_in: Micros) -> Self {
         let life = expires_in.min(LONGEST_KEPT);
         let value = (claim.fingerprint, claim.credential, now() + life, Bytes::new(answer));
@@ -43,7 +45,9 @@ impl Copy {
 
 impl Replays {
     pub fn new(redis: Redis) -> Self {
-        Self { redis, breaker: Arc::default() }
+        let reader = redis.clone();
+        let reads = Batcher::new(|_| 0, move |keys| read(reader.clone(), keys));
+        Self { redis, reads, breaker: Mutex::default() }
     }
 
     fn breaker(&self) -> std::sync::MutexGuard<'_, Breaker> {
@@ -53,20 +57,9 @@ impl Replays {
     pub async fn find(&self, namespace: &Name, claims: &[Claim]) -> Vec<Option<Record>> {
         let mut values: Vec<Option<Vec<u8>>> = Vec::new();
         if !claims.is_empty() && self.breaker().admit(now()) {
-            let keys: Vec<Digest> = claims.iter().map(|claim| claim.key).collect();
-            let (redis, namespace) = (self.redis.clone(), namespace.clone());
-            // In a task of its own, so that a connection that is slow to open still opens.
-            let read = tokio::spawn(async move {
-                let get = |keys: Vec<Digest>| {
-                    let keys: Vec<_> =
-                        keys.iter().map(|key| redis_key(&namespace, "done", key)).collect();
-                    let redis = &redis;
-                    async move { redis.run(redis::cmd("MGET").arg(keys)).await }
-                };
-                redis.per_slot(keys, slot_of, get).await
-            });
-            let found = tokio::time::timeout(PATIENCE, read).await.ok().and_then(Result::ok);
-            let found = found.unwrap_or_default();
+            let keys = claims.iter().map(|claim| (namespace.clone(), claim.key)).collect();
+            let found = tokio::time::timeout(PATIENCE, self.reads.run(keys)).await;
+            let found = found.ok().and_then(Result::ok).unwrap_or_default();
             self.breaker().record(found.iter().any(Result::is_ok), now());
             values = found.into_iter().map(Result::unwrap_or_default).collect();
         }
@@ -75,16 +68,16 @@ impl Replays {
     }
 
     /// Writes in the background. A copy that is lost costs one read of Postgres.
-    pub fn keep(&self, namespace: &Name, mut copies: Vec<Copy>) {
-        copies.retain(|Copy(.., life)| *life >= MILLISECOND);
+    pub fn keep(&self, namespace: &Name, mut copies: Vec<Replay>) {
+        copies.retain(|Replay(.., life)| *life >= MILLISECOND);
         if copies.is_empty() || self.breaker().is_open() {
             return;
         }
         let (redis, namespace) = (self.redis.clone(), namespace.clone());
         tokio::spawn(async move {
-            let set = |copies: Vec<Copy>| {
+            let set = |copies: Vec<Replay>| {
                 let mut pipeline = redis::pipe();
-                for Copy(key, value, life) in copies {
+                for Replay(key, value, life) in copies {
                     pipeline.pset_ex(
                         redis_key(&namespace, "done", &key),
                         value,
@@ -94,9 +87,21 @@ impl Replays {
                 let redis = &redis;
                 async move { redis.run_all::<Vec<()>>(&pipeline).await }
             };
-            redis.per_slot(copies, |Copy(key, ..)| slot_of(key), set).await;
+            redis.per_slot(copies, |Replay(key, ..)| slot_of(key), set).await;
         });
     }
+}
+
+async fn read(redis: Redis, keys: Vec<(Name, Digest)>) -> Result<Vec<Stored>> {
+    let get = |keys: Vec<&(Name, Digest)>| {
+        let mut command = redis::cmd("MGET");
+        for (namespace, key) in keys {
+            command.arg(redis_key(namespace, "done", key));
+        }
+        let redis = &redis;
+        async move { redis.run(&command).await }
+    };
+    Ok(redis.per_slot(&keys, |(namespace, key)| (namespace, slot_of(key)), get).await)
 }
 
 fn record(value: &[u8]) -> Option<Record> {

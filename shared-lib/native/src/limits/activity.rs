@@ -2,7 +2,7 @@
 
 use std::{
     cmp::Reverse,
-    collections::{BTreeMap, HashMap},
+    collections::{BTreeMap, BTreeSet, HashMap},
     num::NonZeroU8,
     sync::{Mutex, PoisonError},
 };
@@ -25,18 +25,41 @@ use crate::{
 const TRACKED_KEYS: usize = 4096;
 const PUBLISHED_KEYS: usize = 100;
 const REPORT_LIFE: Micros = 3 * SECOND;
-const KNOWN_LIMITS_LIFE_SECONDS: i64 = 7 * 24 * 3600;
+const KNOWN_LIMIT_LIFE: Micros = 7 * 24 * 3600 * SECOND;
 
-/// A limit as it was last seen in traffic.
+/// A limit as it was last seen in traffic. One that also counts by address is seen in two ways.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct KnownLimit {
     pub name: String,
     pub quota: Quota,
     /// Its `per` tags, each with its JWT issuer if it has one.
     pub per: BTreeMap<String, Option<String>>,
+    /// Those of them whose values are credentials.
+    pub secret: BTreeSet<String>,
     /// The tag, and the number of shards.
     pub shard_by: Option<(String, NonZeroU8)>,
     pub seen: Micros,
+}
+
+impl KnownLimit {
+    fn of(charge: &Charge) -> Self {
+        let labels = charge.subject.iter();
+        Self {
+            name: charge.limit.clone(),
+            quota: charge.quota,
+            per: labels.clone().map(|label| (label.tag.clone(), label.issuer.clone())).collect(),
+            secret: labels
+                .filter(|label| label.is_masked())
+                .map(|label| label.tag.clone())
+                .collect(),
+            shard_by: charge.shard.as_ref().map(|shard| (shard.by.clone(), shard.count)),
+            seen: now(),
+        }
+    }
+
+    fn field(&self) -> String {
+        describe([&self.name].into_iter().chain(self.per.keys()))
+    }
 }
 
 /// One counter's recent traffic.
@@ -65,7 +88,7 @@ struct Tally {
 
 #[derive(Default)]
 struct Seen {
-    limits: HashMap<String, KnownLimit>,
+    limits: HashMap<String, Vec<KnownLimit>>,
     keys: HashMap<ShortDigest, Tally>,
 }
 
@@ -112,11 +135,11 @@ impl Activity {
         for (namespace, seen) in namespaces {
             let (limits, reports) = (limits_key(&namespace), reports_key(&namespace));
             let mut pipeline = redis::pipe();
-            for (name, limit) in &seen.limits {
-                pipeline.hset(&limits, name, to_json(limit));
+            for limit in seen.limits.values().flatten() {
+                pipeline.hset(&limits, limit.field(), to_json(limit));
             }
             let report = Report { at, busiest: seen.busiest(&namespace, seconds) };
-            pipeline.expire(&limits, KNOWN_LIMITS_LIFE_SECONDS);
+            pipeline.expire(&limits, (KNOWN_LIMIT_LIFE / SECOND) as i64);
             pipeline.hset(&reports, self.replica, to_json(&report));
             // The first writer sets the expiry, so reports of replicas that have gone do not pile up.
             pipeline.cmd("EXPIRE").arg(&reports).arg(600).arg("NX");
@@ -128,19 +151,9 @@ impl Activity {
 
 impl Seen {
     fn note_limit(&mut self, charge: &Charge) {
-        // A request that was counted by address says less about the limit than one that was not.
-        let by_address = charge.subject.iter().any(|label| label.tag == "address");
-        let known = self.limits.get(&charge.limit);
-        if known.is_none_or(|known| !by_address && known.per.contains_key("address")) {
-            let per = charge.subject.iter().map(|label| (label.tag.clone(), label.issuer.clone()));
-            let limit = KnownLimit {
-                name: charge.limit.clone(),
-                quota: charge.quota,
-                per: per.collect(),
-                shard_by: charge.shard.as_ref().map(|shard| (shard.by.clone(), shard.count)),
-                seen: now(),
-            };
-            self.limits.insert(charge.limit.clone(), limit);
+        let is_it = |known: &KnownLimit| known.per.keys().eq(charge.subject.iter().map(|l| &l.tag));
+        if !self.limits.get(&charge.limit).is_some_and(|known| known.iter().any(is_it)) {
+            self.limits.entry(charge.limit.clone()).or_default().push(KnownLimit::of(charge));
         }
     }
 
@@ -183,7 +196,8 @@ impl Seen {
 
 pub async fn known_limits(redis: &Redis, namespace: &Name) -> Result<Vec<KnownLimit>> {
     let mut limits: Vec<KnownLimit> = redis.json_values(&limits_key(namespace)).await?;
-    limits.sort_by(|a, b| a.name.cmp(&b.name));
+    limits.retain(|limit| now().saturating_sub(limit.seen) < KNOWN_LIMIT_LIFE);
+    limits.sort_by_key(|limit| (limit.name.clone(), limit.per.contains_key("address")));
     Ok(limits)
 }
 

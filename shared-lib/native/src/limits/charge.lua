@@ -15,6 +15,7 @@ local OVERRIDE = '>Bdddd' -- is cell, size, step, unit, when it expires
 local VERDICT = '>ddddd' -- wait, remaining, reset, size, span
 local CELL = '>ddd' -- at, debt, unit
 local STAMP = '>d'
+local CELL_MARK = string.byte('c')
 
 local pack, read = struct.pack, struct.unpack
 local ceil, max, min = math.ceil, math.max, math.min
@@ -36,7 +37,7 @@ local cell, window = {}, {}
 function cell.load(stored, size, step, unit)
   if not stored then return 0, now end
   local at, debt, old_unit
-  if stored:byte() == 99 then
+  if stored:byte() == CELL_MARK then
     at, debt, old_unit = read(CELL, stored, 2)
     if old_unit ~= unit then debt = ceil(debt / old_unit * unit) end
   else
@@ -61,7 +62,7 @@ end
 
 function window.load(stored, size, _, period)
   if not stored then return 'w', now end
-  if stored:byte() == 99 then
+  if stored:byte() == CELL_MARK then
     local at, debt, unit = read(CELL, stored, 2)
     stored = 'w' .. pack(STAMP, at):rep(min(ceil(debt / unit), size))
   end

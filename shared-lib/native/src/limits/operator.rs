@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 use weir_core::{
     Micros,
     limits::{Charge, Quota, Shard, Verdict, counter_key},
+    tags::{describe, mask},
 };
 
 use super::{Busy, KnownLimit, activity, script};
@@ -27,6 +28,7 @@ pub struct Operator {
 /// One limit's counter for one device, product or tenant.
 pub struct Counter {
     charge: Charge,
+    /// As people may see it.
     subject: BTreeMap<String, String>,
 }
 
@@ -67,16 +69,18 @@ impl Operator {
         subject: BTreeMap<String, String>,
         issuer: Option<&str>,
     ) -> Result<Counter> {
-        let known = self.limits().await?.into_iter().find(|known| known.name == limit);
-        let known = known.ok_or_else(|| {
+        let mut ways = self.limits().await?;
+        ways.retain(|known| known.name == limit);
+        let usual = ways.first().ok_or_else(|| {
             Error::invalid(format!("no request has been charged to a limit named {limit:?} lately"))
         })?;
-        let by_address = subject.contains_key("address") || known.per.contains_key("address");
-        if !by_address && !subject.keys().eq(known.per.keys()) {
-            let wanted: Vec<_> = known.per.keys().map(|tag| format!("{tag}=VALUE")).collect();
-            let wanted = if wanted.is_empty() { "no tags".to_owned() } else { wanted.join(" ") };
-            return Err(Error::invalid(format!("expected {wanted} for the limit {limit:?}")));
-        }
+        let known = ways.iter().find(|known| subject.keys().eq(known.per.keys()));
+        let known =
+            known.or(subject.contains_key("address").then_some(usual)).ok_or_else(|| {
+                let wanted = describe(usual.per.keys().map(|tag| format!("{tag}=VALUE")));
+                let wanted = if wanted.is_empty() { "no tags" } else { &wanted };
+                Error::invalid(format!("expected {wanted} for the limit {limit:?}"))
+            })?;
         let identities = subject.iter().map(|(tag, value)| {
             let seen = known.per.get(tag).and_then(Option::as_deref);
             let issuer = seen.map(|seen| issuer.unwrap_or(seen)).unwrap_or_default();
@@ -96,7 +100,11 @@ impl Operator {
             subject: Vec::new(),
             refused_locally: 0,
         };
-        Ok(Counter { charge, subject })
+        let shown = |(tag, value): (String, String)| {
+            let value = if known.secret.contains(&tag) { mask(value.as_bytes()) } else { value };
+            (tag, value)
+        };
+        Ok(Counter { charge, subject: subject.into_iter().map(shown).collect() })
     }
 
     /// Looks without charging.

@@ -7,7 +7,7 @@ use weir_core::{
     lookups::{CacheEntry, CacheRead, Cached, Fill, Version},
 };
 
-use super::missing::jittered;
+use super::jittered;
 use crate::{Name, Redis, Result, stores::redis::script};
 
 script!(CACHE, "cache.lua");

@@ -15,7 +15,7 @@ const PATIENCE: Duration = Duration::from_secs(5);
 
 /// A bloom that holds every id that was committed as of its cursor.
 #[derive(Clone)]
-pub struct Copy {
+pub struct BloomCopy {
     pub bloom: Bloom,
     pub state: CopyState,
 }
@@ -38,7 +38,7 @@ pub enum Read {
     Stale(String),
 }
 
-impl Copy {
+impl BloomCopy {
     /// Adds what is new since the cursor, and tells `on_change` of every id that was written and
     /// whether it was added.
     pub async fn catch_up(

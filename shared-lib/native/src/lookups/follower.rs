@@ -13,7 +13,7 @@ use weir_core::lookups::{Check, Pages, PagesReply, Presence};
 
 use super::{
     Keeper,
-    copy::{Copy, Read},
+    copy::{BloomCopy, Read},
     invalidator::{Changes, Invalidator},
     missing::Missing,
     upkeep::{Held, Upkeep, fill},
@@ -25,6 +25,8 @@ const READ_GAP: Duration = Duration::from_micros(5100);
 /// With no checks waiting, the feed is still read this often, for the cache.
 const POLL_EVERY: Duration = Duration::from_millis(200);
 const UPKEEP_EVERY: Duration = Duration::from_secs(1);
+/// While the copy is good, a save that may fill Redis is not tried again at once.
+const UPKEEP_AFTER_FAILURE: Duration = Duration::from_secs(5);
 const QUEUED_JOBS: usize = 1024;
 
 pub type Checked = Vec<(Presence, u64)>;
@@ -60,7 +62,7 @@ pub struct Follower {
     pacer: Pacer,
     save_every: Duration,
     /// Or why there is none.
-    copy: Result<Copy, String>,
+    copy: Result<BloomCopy, String>,
     missing: Missing,
     /// Checks that wait for the next read.
     waiting: Vec<(Vec<Check>, oneshot::Sender<Checked>)>,
@@ -198,7 +200,7 @@ impl Follower {
     }
 
     fn after_upkeep(&mut self, done: Result<Upkeep>) {
-        let keeper = self.keeper.clone();
+        let (keeper, mut pause) = (self.keeper.clone(), UPKEEP_EVERY);
         match (done, &self.copy) {
             (Ok(Upkeep::Adopt(copy)), _) => {
                 let (namespace, bloom) = (&keeper.definition.namespace, &keeper.definition.name);
@@ -214,6 +216,11 @@ impl Follower {
                 return;
             }
             (Err(error), Err(_)) => self.set_not_ready(error.to_string()),
+            (Err(error), Ok(_)) => {
+                let (namespace, bloom) = (&keeper.definition.namespace, &keeper.definition.name);
+                tracing::warn!(%namespace, %bloom, %error, "cannot save or rebuild the bloom");
+                pause = UPKEEP_AFTER_FAILURE;
+            }
             _ => {}
         }
         let held = self.copy.as_ref().ok().map(|copy| {
@@ -224,7 +231,7 @@ impl Follower {
         });
         let save_every = self.save_every;
         self.upkeep = Background::spawn(async move {
-            tokio::time::sleep(UPKEEP_EVERY).await;
+            tokio::time::sleep(pause).await;
             keeper.upkeep(held, save_every).await
         });
     }

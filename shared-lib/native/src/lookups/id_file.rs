@@ -9,17 +9,18 @@ use crate::{Error, Result};
 const SEPARATORS: [char; 3] = [',', ';', '\t'];
 
 /// Every id in its one spelling. A line that is no id is an error, unless it is a title: one
-/// before the first id that starts with a letter or `#` and has a word in it.
+/// before the first id that starts with a letter or `#`, and has a word in it but no id.
 pub fn read_ids(file: &str, kind: IdKind) -> Result<Vec<String>> {
     let mut ids = Vec::new();
-    let lines = file.trim_start_matches('\u{feff}').lines().flat_map(|line| line.split('\r'));
-    for (index, line) in lines.enumerate() {
+    for (index, line) in file.lines().flat_map(|line| line.split('\r')).enumerate() {
+        // On any line, because files get joined.
+        let line = line.trim_start_matches('\u{feff}');
         let cell = cell_in(line);
         match kind.parse(cell.as_bytes()) {
             _ if cell.is_empty() => {}
             Some(_) if kind == IdKind::Text => ids.extend(text_readings(line)),
             Some(id) => ids.push(id),
-            None if ids.is_empty() && kind != IdKind::Text && is_title(&cell) => {}
+            None if ids.is_empty() && kind != IdKind::Text && is_title(&cell, kind) => {}
             None => {
                 let (number, shown) = (index + 1, cell.chars().take(60).collect::<String>());
                 return Err(Error::invalid(format!(
@@ -44,11 +45,26 @@ fn cell_in(text: &str) -> String {
 /// Quotes, spaces and separators may be part of a text id, or not. Every reading is kept, because
 /// an id too many costs nothing and one too few is a false 404.
 fn text_readings(line: &str) -> BTreeSet<String> {
-    let cells = line.split(SEPARATORS).chain([line]).map(cell_in);
-    cells.chain([line.to_owned()]).filter(|id| !id.is_empty()).collect()
+    let cells = line.split(SEPARATORS).chain(cells_in(line)).chain([line]).map(cell_in);
+    let is_id = |reading: &String| IdKind::Text.parse(reading.as_bytes()).is_some();
+    cells.chain([line.to_owned()]).filter(is_id).collect()
 }
 
-fn is_title(line: &str) -> bool {
+/// Splits at each kind of separator in turn, but not between quotes.
+fn cells_in(line: &str) -> impl Iterator<Item = &str> {
+    SEPARATORS.into_iter().flat_map(move |separator| {
+        let mut is_quoted = false;
+        line.split(move |letter| {
+            is_quoted ^= letter == '"';
+            letter == separator && !is_quoted
+        })
+    })
+}
+
+fn is_title(line: &str, kind: IdKind) -> bool {
     let could_be_a_mangled_uuid = line.chars().all(|c| c.is_ascii_hexdigit() || c == '-');
-    line.starts_with(|c: char| c.is_alphabetic() || c == '#') && !could_be_a_mangled_uuid
+    let has_an_id = cells_in(line).any(|cell| kind.parse(cell_in(cell).as_bytes()).is_some());
+    line.starts_with(|c: char| c.is_alphabetic() || c == '#')
+        && !could_be_a_mangled_uuid
+        && !has_an_id
 }

@@ -1,14 +1,12 @@
 //! Ids that the bloom holds but the table does not: deleted rows, and false positives.
 
-use std::time::Duration;
-
 use tokio::time::Instant;
 use weir_core::{
     lookups::{Check, IdKind, bloom::Bloom},
     lru::Lru,
 };
 
-use super::Definition;
+use super::{Definition, jittered};
 
 const BUDGET_BYTES: usize = 16 << 20;
 const VERIFIED_AT_ONCE: usize = 1000;
@@ -57,9 +55,4 @@ impl Missing {
             self.0.insert(id.to_owned(), Instant::now() + jittered(ttl), id.len());
         }
     }
-}
-
-/// Up to a fifth shorter, so that what was remembered together does not expire together.
-pub fn jittered(micros: u64) -> Duration {
-    Duration::from_micros(micros).mul_f64(rand::random_range(0.8..=1.0))
 }

@@ -16,7 +16,7 @@ use std::time::Duration;
 
 pub use id_file::read_ids;
 pub use preload::Progress;
-pub use source::{Attach, Column, Definition, Ids};
+pub use source::{Attach, Column, Definition, Ids, not_attached};
 use tokio::sync::oneshot;
 pub use upkeep::{Keeper, Status};
 use weir_core::lookups::{CacheRead, CacheWrite, Cached, Check, Pages, PagesReply, Presence};
@@ -126,4 +126,9 @@ where
         async { running.map_err(Error::Invalid)?.await }
     };
     in_groups(operations, |operation| name_of(operation).to_owned(), run).await
+}
+
+/// Up to a fifth shorter, so that what was remembered together does not expire together.
+fn jittered(micros: u64) -> Duration {
+    Duration::from_micros(micros).mul_f64(rand::random_range(0.8..=1.0))
 }

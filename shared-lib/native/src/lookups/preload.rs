@@ -14,7 +14,7 @@ use weir_core::lookups::{
 
 use super::{
     Definition,
-    copy::{Copy, CopyState, trusted_signature},
+    copy::{BloomCopy, CopyState, trusted_signature},
 };
 use crate::{Error, Result, stores::postgres::typed};
 
@@ -26,7 +26,7 @@ const BINARY_COPY_HEADER_BYTES: usize = 19;
 /// A count of fields, and the one field's length.
 const BINARY_COPY_ROW_PREFIX_BYTES: usize = 6;
 
-pub async fn preload(definition: &Definition, progress: Progress<'_>) -> Result<Copy> {
+pub async fn preload(definition: &Definition, progress: Progress<'_>) -> Result<BloomCopy> {
     let table = definition.ids.table.as_str();
     let session = definition.source.session().await?;
     // The lock comes before the snapshot, because a table that is rewritten in between would look
@@ -74,7 +74,7 @@ pub async fn preload(definition: &Definition, progress: Progress<'_>) -> Result<
     session.batch_execute("commit").await?;
     session.finish();
     let state = CopyState { layout: bloom.layout(), ids, cursor: facts.get("cursor"), signature };
-    Ok(Copy { bloom, state })
+    Ok(BloomCopy { bloom, state })
 }
 
 async fn load(

@@ -13,7 +13,7 @@ use xxhash_rust::xxh3::xxh3_64;
 
 use super::{
     Definition,
-    copy::{Copy, CopyState},
+    copy::{BloomCopy, CopyState},
 };
 use crate::{
     Background, Redis, Result,
@@ -64,7 +64,7 @@ impl Saved {
     }
 
     /// `None` if the pages are not the ones that the manifest describes.
-    pub async fn load(&self, manifest: Manifest) -> Result<Option<Copy>> {
+    pub async fn load(&self, manifest: Manifest) -> Result<Option<BloomCopy>> {
         let mut bloom = Bloom::empty(manifest.state.layout);
         for (index, run) in bloom.pages_mut().chunks_mut(PAGES_PER_FIELD).enumerate() {
             let (run, bytes) = (run.as_flattened_mut(), self.field(&index.to_string()).await?);
@@ -73,15 +73,24 @@ impl Saved {
             }
             run.copy_from_slice(&bytes);
         }
-        Ok(Some(Copy { bloom, state: manifest.state }))
+        Ok(Some(BloomCopy { bloom, state: manifest.state }))
     }
 
-    pub async fn save(&self, copy: &Copy) -> Result<()> {
+    pub async fn save(&self, copy: &BloomCopy) -> Result<()> {
         let draft = self.key(&format!("draft:{:x}", rand::random::<u64>()));
+        let saved = self.save_through(&draft, copy).await;
+        if saved.is_err() {
+            // The draft may be what has filled Redis. If this fails too, it expires.
+            let _ = self.redis.run::<()>(redis::cmd("UNLINK").arg(draft)).await;
+        }
+        saved
+    }
+
+    async fn save_through(&self, draft: &str, copy: &BloomCopy) -> Result<()> {
         let mut checksums = Vec::new();
         for (index, run) in copy.bloom.pages().chunks(PAGES_PER_FIELD).enumerate() {
             let mut write = redis::pipe();
-            write.hset(&draft, index, run.as_flattened()).expire(&draft, DRAFT_LIFE_SECONDS);
+            write.hset(draft, index, run.as_flattened()).expire(draft, DRAFT_LIFE_SECONDS);
             self.redis.run_all::<()>(&write).await?;
             checksums.push(xxh3_64(run.as_flattened()));
         }
@@ -89,9 +98,9 @@ impl Saved {
         let manifest =
             Manifest { format: FORMAT, state: copy.state.clone(), saved: now(), checksums };
         self.redis
-            .run::<()>(redis::cmd("HSET").arg((&draft, "manifest", to_json(&manifest))))
+            .run::<()>(redis::cmd("HSET").arg((draft, "manifest", to_json(&manifest))))
             .await?;
-        self.redis.eval(&SWAP, &[draft, self.key("pages")], fields).await
+        self.redis.eval(&SWAP, &[draft, &self.key("pages")], fields).await
     }
 
     pub async fn delete(&self) -> Result<()> {

@@ -22,7 +22,7 @@ pub struct Column {
     pub column: String,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Ids {
     /// The ids are the values of this column.
     Table(Column),
@@ -59,25 +59,42 @@ impl Attach {
         Ok(migrate::in_transaction(&(migrate::script(migrate::FEED) + &self.call()?)))
     }
 
-    /// Installs the triggers, replacing any bloom of this name. A set is incomplete until `ids` are
-    /// in it, so they are added in the same transaction.
+    /// Installs the triggers, replacing any bloom of this name. A set keeps the ids that it has. It is
+    /// incomplete until `ids` are in it too, so they are added in the same transaction.
     pub async fn run(&self, source: &Postgres, ids: &[String]) -> Result<Definition> {
         migrate::apply(source, migrate::FEED).await?;
+        let old = Definition::look_for(source, &self.namespace, &self.name).await?;
+        let old_set = old.filter(|old| old.is_set);
         let session = source.session().await?;
         session.batch_execute("begin").await?;
+        if let Some(Definition { name, kind, ids: Column { table, .. }, .. }) = &old_set {
+            if self.ids != Ids::Set(*kind) {
+                return Err(Error::invalid(format!(
+                    "`{name}` holds the only copy of its {kind} ids; detach it first to drop them"
+                )));
+            }
+            let keep = format!(
+                "lock table {table}; create temporary table kept on commit drop as table {table}"
+            );
+            session.batch_execute(&keep).await?;
+        }
         let id: i32 = session.query_typed_one(&self.call()?, &[]).await?.get(0);
-        if !ids.is_empty() {
+        if let Ids::Set(kind) = self.ids {
             let table = format!("weir.ids_{id}");
             // Nobody follows this feed yet, so the first ids need not pass through it.
             session.batch_execute(&format!("alter table {table} disable trigger user")).await?;
-            insert(&session, &table, ids).await?;
+            if old_set.is_some() {
+                session.batch_execute(&format!("insert into {table} table kept")).await?;
+            }
+            insert(&session, &table, kind, ids).await?;
             session
                 .batch_execute(&format!("alter table {table} enable always trigger weir_{id}_1"))
                 .await?;
         }
         session.batch_execute("commit").await?;
         session.finish();
-        Definition::find(source, &self.namespace, &self.name).await
+        let attached = Definition::look_for(source, &self.namespace, &self.name).await?;
+        attached.ok_or_else(|| Error::invalid(not_attached(&self.namespace, &self.name)))
     }
 
     fn call(&self) -> Result<String> {
@@ -112,7 +129,7 @@ impl Definition {
             count if count < migrate::FEED.len() => migrate::apply(source, migrate::FEED).await?,
             _ => {}
         }
-        let sql = "select id, namespace, name, kind, false_positive_rate, owns_table, table_name, \
+        let sql = "select id, namespace, name, kind, false_positive_rate, is_set, table_name, \
             column_name from weir.blooms join weir.bloom_tables on bloom = id and place = 1 order by 2, 3";
         let definition = |row: &tokio_postgres::Row| {
             Some(Self {
@@ -129,10 +146,9 @@ impl Definition {
         Ok(source.query(sql, &[]).await?.iter().filter_map(definition).collect())
     }
 
-    pub async fn find(source: &Postgres, namespace: &Name, name: &Name) -> Result<Self> {
+    async fn look_for(source: &Postgres, namespace: &Name, name: &Name) -> Result<Option<Self>> {
         let mut all = Self::all(source).await?.into_iter();
-        all.find(|bloom| bloom.namespace == *namespace && bloom.name == *name)
-            .ok_or_else(|| Error::invalid(not_attached(namespace, name)))
+        Ok(all.find(|bloom| bloom.namespace == *namespace && bloom.name == *name))
     }
 
     /// Once this returns, none of these ids is refused.
@@ -141,14 +157,8 @@ impl Definition {
             let Self { name, ids: Column { table, .. }, .. } = self;
             return Err(Error::invalid(format!("`{name}` follows {table}; insert the rows there")));
         }
-        let parse = |id: &str| {
-            let wrong =
-                || Error::invalid(format!("expected an id of type {}, found {id:?}", self.kind));
-            self.kind.parse(id.as_bytes()).ok_or_else(wrong)
-        };
-        let ids: Vec<String> = ids.iter().map(|id| parse(id.as_ref())).collect::<Result<_>>()?;
         let session = self.source.session().await?;
-        insert(&session, &self.ids.table, &ids).await?;
+        insert(&session, &self.ids.table, self.kind, ids).await?;
         session.finish();
         Ok(())
     }
@@ -179,11 +189,22 @@ impl Definition {
     }
 }
 
-pub(super) fn not_attached(namespace: &str, name: &str) -> String {
+pub fn not_attached(namespace: &str, name: &str) -> String {
     format!("no bloom `{name}` is attached in the namespace `{namespace}`")
 }
 
-async fn insert(client: &tokio_postgres::Client, table: &str, ids: &[String]) -> Result<()> {
+/// Each id goes in with the spelling that a request's will have, and a bad one means that none does.
+async fn insert(
+    client: &tokio_postgres::Client,
+    table: &str,
+    kind: IdKind,
+    ids: &[impl AsRef<str>],
+) -> Result<()> {
+    let parse = |id: &str| {
+        let wrong = || Error::invalid(format!("expected an id of type {kind}, found {id:?}"));
+        kind.parse(id.as_bytes()).ok_or_else(wrong)
+    };
+    let ids: Vec<String> = ids.iter().map(|id| parse(id.as_ref())).collect::<Result<_>>()?;
     let sql = format!("insert into {table} select unnest($1) order by 1 on conflict do nothing");
     for chunk in ids.chunks(ADDED_AT_ONCE) {
         client.query_typed(&sql, &[(&chunk, tokio_postgres::types::Type::TEXT_ARRAY)]).await?;

@@ -10,7 +10,7 @@ use weir_core::lookups::{
 
 use super::{
     Column, Definition,
-    copy::{self, Copy, Read},
+    copy::{self, BloomCopy, Read},
     preload::{Progress, preload},
     saved::{Manifest, Saved},
 };
@@ -42,7 +42,7 @@ pub(super) struct Held {
 
 pub(super) enum Upkeep {
     Nothing,
-    Adopt(Copy),
+    Adopt(BloomCopy),
     /// The saved copy is lost or old, and the one that the replica holds should take its place.
     Save,
 }
@@ -108,11 +108,11 @@ impl Keeper {
         Ok(built.await?.flatten().map_or(Upkeep::Nothing, Upkeep::Adopt))
     }
 
-    pub(super) async fn save(&self, copy: Copy) -> Result<Upkeep> {
+    pub(super) async fn save(&self, copy: BloomCopy) -> Result<Upkeep> {
         self.saved.alone(self.saved.save(&copy)).await.map(|_| Upkeep::Nothing)
     }
 
-    async fn build(&self, progress: Progress<'_>) -> Result<Copy> {
+    async fn build(&self, progress: Progress<'_>) -> Result<BloomCopy> {
         let copy = preload(&self.definition, progress).await?;
         self.saved.save(&copy).await?;
         metrics::counter!("weir_bloom_builds_total", &self.definition.labels()).increment(1);
@@ -120,7 +120,7 @@ impl Keeper {
     }
 
     /// The saved copy, if it is whole and the feed can bring it up to date.
-    async fn load(&self, manifest: Option<Manifest>, signature: &str) -> Result<Option<Copy>> {
+    async fn load(&self, manifest: Option<Manifest>, signature: &str) -> Result<Option<BloomCopy>> {
         let Some(manifest) = manifest.filter(|found| found.state.signature == signature) else {
             return Ok(None);
         };
@@ -128,7 +128,7 @@ impl Keeper {
         Ok((copy.catch_up(&self.definition, |_, _| {}).await? == Read::CaughtUp).then_some(copy))
     }
 
-    fn describe(&self, copy: Option<&Copy>, not_ready: Option<String>) -> Status {
+    fn describe(&self, copy: Option<&BloomCopy>, not_ready: Option<String>) -> Status {
         let Definition { name, kind, ids, false_positive_rate: rate, .. } = &self.definition;
         let fill = copy.map_or(0.0, |copy| fill(&copy.bloom));
         Status {

@@ -19,7 +19,7 @@ enum Column {
 /// One change for each row. The header row needs a `device` column. `client` binds a client id, and
 /// each other column is a tag group. An empty cell changes nothing.
 ///
-/// The whole file is checked first, so that a bad row means that none is applied.
+/// The whole file is checked first, so that a row that cannot be read means that none is applied.
 pub fn read_csv(file: &str) -> Result<impl Iterator<Item = Change>> {
     let (separator, header_line, columns) = find_header(file)?;
     let columns = std::sync::Arc::new(columns);
@@ -27,12 +27,11 @@ pub fn read_csv(file: &str) -> Result<impl Iterator<Item = Change>> {
         let columns = columns.clone();
         let rows = rows(file, separator).skip_while(move |row| line_of(row) <= header_line);
         let rows = rows.filter(|row| row.iter().any(|cell| !cell.is_empty()));
-        rows.filter_map(move |row| {
-            // Files that were joined repeat their header.
-            let repeated =
-                row.iter().any(is_device_heading) && columns_of(&row).as_ref() == Ok(&columns);
-            (!repeated).then(|| change(&columns, &row).map_err(|error| at_line(&row, &error)))
-        })
+        let change = move |row: &StringRecord| match repeats_header(&columns, row) {
+            Ok(false) => Some(change(&columns, row)),
+            repeats => repeats.err().map(Err),
+        };
+        rows.filter_map(move |row| Some(change(&row)?.map_err(|error| at_line(&row, &error))))
     };
     changes().try_for_each(|change| change.map(drop))?;
     Ok(changes().flatten())
@@ -69,13 +68,33 @@ fn find_header(file: &str) -> Result<(u8, u64, Vec<Column>)> {
     Ok((separator, line_of(&header), columns))
 }
 
+/// Files that were joined repeat their header. Under another one, the rows would be misread.
+fn repeats_header(columns: &[Column], row: &StringRecord) -> Result<bool> {
+    let own = row.iter().any(is_device_heading).then(|| columns_of(row).ok()).flatten();
+    let Some(own) = own else { return Ok(false) };
+    // A device may have a tag whose value is "device", so that word alone makes no header.
+    let shared = own.iter().filter(|&one| *one != Column::Unnamed && columns.contains(one));
+    let device_place = |all: &[Column]| all.iter().position(|one| *one == Column::Device);
+    match shared.count() > 1 || device_place(&own) == device_place(columns) {
+        true if own != columns => {
+            Err(Error::invalid("this is a second header, with other columns"))
+        }
+        is_header => Ok(is_header),
+    }
+}
+
+/// The header of a file that was joined to another keeps its byte-order mark.
+fn without_mark(cell: &str) -> &str {
+    cell.trim_start_matches('\u{feff}').trim_matches('"')
+}
+
 fn heading(cell: &str) -> String {
-    cell.to_lowercase().split_whitespace().collect::<Vec<_>>().join("_")
+    without_mark(cell).to_lowercase().split_whitespace().collect::<Vec<_>>().join("_")
 }
 
 fn is_device_heading(cell: &str) -> bool {
     let names = ["device", "device_id", "device id", "device-id", "deviceid"];
-    names.iter().any(|name| cell.eq_ignore_ascii_case(name))
+    names.iter().any(|name| without_mark(cell).eq_ignore_ascii_case(name))
 }
 
 fn columns_of(header: &StringRecord) -> Result<Vec<Column>> {

@@ -53,7 +53,8 @@ impl Postgres {
         if config.get_application_name().is_none() {
             config.application_name("weir");
         }
-        config.keepalives_idle(Duration::from_secs(30));
+        // A preload has no deadline, so only these end one whose server has vanished.
+        config.keepalives_idle(3 * TIMEOUT).keepalives_interval(TIMEOUT).keepalives_retries(3);
 
         let tls = ClientConfig::builder_with_provider(super::tls_provider())
             .with_safe_default_protocol_versions()
@@ -144,7 +145,6 @@ macro_rules! parameters {
 }
 
 parameters! {
-    bool => BOOL,
     i32 => INT4,
     i64 => INT8,
     &str => TEXT,

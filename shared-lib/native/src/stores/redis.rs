@@ -121,10 +121,10 @@ impl Redis {
     }
 
     /// Calls `run` once for the items of each Cluster slot, or once for all outside a Cluster.
-    pub(crate) async fn per_slot<I, O, F>(
+    pub(crate) async fn per_slot<I, S: Ord, O, F>(
         &self,
         items: impl IntoIterator<Item = I>,
-        slot_of: impl Fn(&I) -> u8,
+        slot_of: impl Fn(&I) -> S,
         run: impl Fn(Vec<I>) -> F,
     ) -> Vec<Result<O>>
     where

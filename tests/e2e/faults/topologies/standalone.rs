@@ -62,7 +62,7 @@ async fn a_certificate_from_a_stranger_or_for_another_name_is_refused() {
             let error = refused.unwrap_err().to_string();
             assert!(error.contains(cause), "{error}");
         }
-        let mut command = tokio::process::Command::new(weir_tests::tools::weir());
+        let mut command = tokio::process::Command::from(weir_tests::tools::weir());
         command.args(["limit", "list", "--namespace", "shop"]);
         command.env("WEIR_REDIS", format!("rediss://{LOGIN}@{}", node.tls));
         let output = command.env("SSL_CERT_FILE", trusted.path("ca.crt")).output().await.unwrap();

@@ -5,7 +5,7 @@ create table weir.blooms (
     kind text not null,
     false_positive_rate double precision not null,
     -- Whether the ids are in a table of Weir's own, loaded from a file.
-    owns_table boolean not null,
+    is_set boolean not null,
     -- The feed may lack transactions before this one, so an older cursor is worthless.
     horizon xid8 not null default '0',
     next_horizon xid8 not null default '0',
@@ -59,7 +59,7 @@ begin
     for old_place in select place from weir.bloom_tables where bloom = old.id loop
         execute format('drop function if exists weir.feed_%s_%s cascade', old.id, old_place);
     end loop;
-    if old.owns_table then
+    if old.is_set then
         execute format('drop table if exists weir.ids_%s', old.id);
     end if;
     delete from weir.feed where bloom = old.id;
@@ -83,7 +83,7 @@ declare
     bloom_kind text := coalesce(own_kind, weir.id_kind(tables[1]::regclass, columns[1]), 'none');
 begin
     perform weir.detach(in_namespace, bloom_name);
-    insert into weir.blooms (namespace, name, kind, false_positive_rate, owns_table)
+    insert into weir.blooms (namespace, name, kind, false_positive_rate, is_set)
     values (in_namespace, bloom_name, bloom_kind, rate, own_kind is not null)
     returning id into bloom_id;
     if own_kind is not null then
@@ -139,8 +139,8 @@ end
 $function$;
 
 -- Rows can reach a table without firing its trigger: by ATTACH PARTITION, by a rewrite, or while
--- the trigger is off. Each of those changes this signature, as does a restart or a failover.
--- `problem` is set while the feed cannot be trusted at all.
+-- the trigger is off. Each of those changes this signature, as does a crash, a restart, a failover
+-- or a copy of the database. `problem` is set while the feed cannot be trusted at all.
 create function weir.signature(bloom_id integer, out signature text, out problem text)
 language plpgsql stable
 set plan_cache_mode = force_generic_plan
@@ -161,7 +161,10 @@ begin
     )
     select
         encode(sha256(convert_to(concat_ws(' ',
-            bloom_id, extract(epoch from pg_postmaster_start_time()),
+            bloom_id, (select oid from pg_database where datname = current_database()),
+            extract(epoch from pg_postmaster_start_time()),
+            -- Recovery from one backend's crash shows only here, and may give an xid out again.
+            (select extract(epoch from stats_reset) from pg_stat_bgwriter),
             left(pg_walfile_name(pg_current_wal_lsn()), 8),
             (select relfilenode from pg_class where oid = 'weir.feed'::regclass),
             string_agg(
@@ -198,6 +201,9 @@ set enable_bitmapscan = off
 set jit = off
 as $function$
 declare
+    -- Nothing is sent until all is read, so more would take longer than the reader waits.
+    most constant integer := 1000000;
+    sent integer;
     state record := weir.signature(bloom_id);
     reason text := case
         when state.problem is not null then state.problem
@@ -216,8 +222,14 @@ begin
             union all
             select * from weir.feed
             where bloom = bloom_id and xid = any (array(select pg_snapshot_xip(since)))
-        ) as new;
-    return query values ('cursor', pg_current_snapshot()::text);
+        ) as new
+        limit most;
+    get diagnostics sent = row_count;
+    if sent < most then
+        return query values ('cursor', pg_current_snapshot()::text);
+    else
+        return query values ('stale', 'a million rows changed at once');
+    end if;
 end
 $function$;
 
@@ -228,10 +240,20 @@ set row_security = off
 set lock_timeout = '20ms'
 as $function$
 begin
+    -- With no index, all are taken to exist: each freshness check would wait behind a scan.
+    if not exists (
+        select from weir.bloom_tables
+        join pg_index on indrelid = table_name::regclass and indisvalid and indpred is null
+        join pg_attribute on attrelid = indrelid and attnum = indkey[0] and attname = column_name
+        where bloom = bloom_id and place = 1
+    ) then
+        return query select unnest(ids);
+        return;
+    end if;
     return query execute (
         select format(
             'select %1$I::text from %2$s where %1$I = any ($1::%3$s[])', column_name, table_name,
-            case when owns_table then 'text' when kind = 'integer' then 'bigint' else kind end
+            case when is_set then 'text' when kind = 'integer' then 'bigint' else kind end
         )
         from weir.blooms join weir.bloom_tables on bloom = id and place = 1
         where id = bloom_id

@@ -28,7 +28,8 @@ create table weir.transaction_claims (
 );
 create index transaction_claims_by_expiry on weir.transaction_claims (expires);
 
--- Tries each claim, and returns what then stands under each key. Keys must be distinct.
+-- Tries each claim, and returns what then stands under each key, or one row of nulls if all were
+-- won afresh. Keys must be distinct.
 -- Every writer takes rows in key order, so replicas cannot deadlock.
 create function weir.claim(
     keys bytea[], namespaces text[], owners bytea[], fingerprints bytea[], credentials bytea[],
@@ -41,7 +42,7 @@ set plan_cache_mode = force_generic_plan
 set jit = off
 as $function$
 declare
-    won weir.claims[];
+    won_afresh integer;
 begin
     -- A claim that a crash could undo is no claim.
     if current_setting('synchronous_commit') = 'off' then
@@ -71,12 +72,12 @@ begin
                 and held.fingerprint = excluded.fingerprint
                 and held.credential is not distinct from excluded.credential
         )
-        returning held
+        returning held.recovery
     )
-    select coalesce(array_agg(held), '{}') into won from written;
+    select count(*) into won_afresh from written where not recovery;
 
-    if cardinality(won) = cardinality(keys) then
-        return query select * from unnest(won);
+    if won_afresh = cardinality(keys) then
+        return next null;
     else
         -- A second statement, because the first cannot see rows committed after it began.
         return query
