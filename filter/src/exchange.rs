@@ -53,7 +53,7 @@ impl<'w> Exchange<'w> {
     pub fn refuse(&self, refusal: &Refusal) {
         self.log_verdict(refusal.reason.name());
         if self.request.is_grpc() {
-            self.stream.reply_exactly(refusal.answer(true));
+            self.stream.reply_exactly(refusal.answer(true), true);
         } else {
             self.stream.reply(&refusal.answer(false));
         }
@@ -62,7 +62,7 @@ impl<'w> Exchange<'w> {
     /// Gives the client an answer that the application made.
     pub fn answer(&self, verdict: &str, answer: Answer) {
         self.log_verdict(verdict);
-        self.stream.reply_exactly(answer);
+        self.stream.reply_exactly(answer, self.request.is_grpc());
     }
 
     pub fn log_verdict(&self, verdict: &str) {

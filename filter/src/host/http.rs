@@ -75,6 +75,10 @@ impl Http {
         let _ = hostcalls::set_map_value_bytes(side.headers(), name, value);
     }
 
+    pub fn add_header(&self, side: Side, name: &str, value: &[u8]) {
+        let _ = hostcalls::add_map_value_bytes(side.headers(), name, value);
+    }
+
     pub fn body(&self, side: Side, start: usize, length: usize) -> Vec<u8> {
         buffer(side.body(), start, length)
     }

@@ -4,6 +4,7 @@
 
 use weir_core::{config::IdempotencyRule, idempotency::Delivery, refusal::Reason};
 
+use super::MAX_RETRIES_HEADER;
 use crate::{
     callouts::{Call, Failure},
     exchange::Exchange,
@@ -19,6 +20,7 @@ pub async fn send(exchange: &Exchange<'_>, rule: &IdempotencyRule) -> Option<End
     let detach = rule.detach.as_ref().filter(|_| !exchange.request.is_grpc())?;
     let (worker, http) = (exchange.worker, exchange.stream.held()?);
     let mut headers = exchange.request.headers.clone();
+    headers.set(MAX_RETRIES_HEADER, "0");
     headers.set(DESTINATION, http.property(&["destination", "address"])?);
     let call = {
         let mut body = exchange.stream.body();

@@ -29,6 +29,9 @@ use crate::{
 };
 use body::Shape;
 
+/// The router's retries run below the claim, where nothing could stop a second run.
+const MAX_RETRIES_HEADER: &str = "x-envoy-max-retries";
+
 pub struct Guard<'c> {
     rule: &'c IdempotencyRule,
     /// Or why the request is refused before its body is read.
@@ -193,8 +196,6 @@ impl<'c> Guard<'c> {
             return "released";
         }
 
-        // The router's retries run below the claim, where nothing could stop a second run.
-        exchange.set_header("x-envoy-max-retries", Some(b"0"));
         if recovery {
             exchange.set_header(RECOVERY_HEADER, Some(b"true"));
         }
@@ -209,6 +210,7 @@ impl<'c> Guard<'c> {
                 outcome
             }
             None => {
+                exchange.set_header(MAX_RETRIES_HEADER, Some(b"0"));
                 exchange.stream.copy_body(None);
                 exchange.stream.body().take_bytes();
                 exchange.stream.watch(Watch::Answer(self.rule.max_answer.0));

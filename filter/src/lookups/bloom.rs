@@ -59,7 +59,7 @@ impl<'w> Local<'w> {
             if spot.page >= self.most_pages() {
                 return Some(false);
             }
-            let mut stored = shared::get(&self.key(spot.page));
+            let mut stored = shared::get(&self.page_key(spot.page));
             page_of(&mut stored, layout.seed).map(|page| spot.probes.are_in(page))
         };
         cached.and_then(look).unwrap_or_else(|| {
@@ -77,7 +77,7 @@ impl<'w> Local<'w> {
             return;
         };
         let spot = layout.locate(id.as_bytes());
-        shared::update(&self.key(spot.page), |mut stored| {
+        shared::update(&self.page_key(spot.page), |mut stored| {
             spot.probes.set_in(page_of(&mut stored, seed)?);
             Some(stored)
         });
@@ -117,10 +117,11 @@ impl<'w> Local<'w> {
             if next == 0 {
                 shared::set(&self.key("layout"), &wire::encode(&layout));
                 self.with_copy(|copy| copy.layout = Some(layout));
-                (layout.pages..old_pages).for_each(|unused| shared::set(&self.key(unused), &[]));
+                (layout.pages..old_pages)
+                    .for_each(|unused| shared::set(&self.page_key(unused), &[]));
             }
             for page in pages.iter().take((self.most_pages() - next) as usize) {
-                shared::set(&self.key(next), &[&layout.seed.to_le_bytes()[..], page].concat());
+                shared::set(&self.page_key(next), &[&layout.seed.to_le_bytes()[..], page].concat());
                 next += 1;
             }
             shared::hold_lock_for(&self.key("lock"), LOAD_STEP);
@@ -137,8 +138,12 @@ impl<'w> Local<'w> {
         (self.worker.config.memory.bloom.0 / (PAGE_BYTES + size_of::<u64>())) as u32
     }
 
-    fn key(&self, part: impl std::fmt::Display) -> String {
-        format!("weir/1/blooms/{}/{}/{part}", self.worker.config.namespace, self.name)
+    fn page_key(&self, page: u32) -> String {
+        self.key(itoa::Buffer::new().format(page))
+    }
+
+    fn key(&self, part: &str) -> String {
+        ["weir/1/blooms/", &self.worker.config.namespace, "/", self.name, "/", part].concat()
     }
 }
 

@@ -4,6 +4,7 @@
 //! on hearing of an event still applies to that event.
 
 mod body;
+mod exact;
 mod request;
 mod response;
 

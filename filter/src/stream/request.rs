@@ -4,7 +4,7 @@ use std::cell::RefMut;
 
 use weir_core::http::Answer;
 
-use super::{Body, Event, Flow, Stream};
+use super::{Body, Event, Flow, Stream, exact::Exact};
 use crate::host::http::{Http, Side};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -139,12 +139,11 @@ impl Stream {
         }
     }
 
-    /// Answers with headers that must arrive exactly. Envoy would add the route's headers a second
-    /// time and overwrite a gRPC status, so they are put in place as the reply passes back through.
-    pub fn reply_exactly(&self, mut answer: Answer) {
+    /// Answers with headers that must arrive exactly.
+    pub fn reply_exactly(&self, mut answer: Answer, is_grpc: bool) {
         if self.is_held() {
             let headers = std::mem::take(&mut answer.headers);
-            self.state.borrow_mut().response.exact = Some(headers);
+            self.state.borrow_mut().response.exact = Some(Exact { headers, is_grpc });
             self.reply(&answer);
         }
     }

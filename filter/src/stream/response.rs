@@ -5,7 +5,7 @@ use weir_core::{
     idempotency::{Delivery, UPSTREAM_TIME_HEADER, VIA_UPSTREAM},
 };
 
-use super::{Body, Event, Flow, Stream};
+use super::{Body, Event, Flow, Stream, exact::Exact};
 use crate::host::http::{Http, Side};
 
 /// How much of the response the task wants to know.
@@ -40,7 +40,7 @@ pub struct Ending {
 pub(super) struct State {
     watch: Watch,
     gate: Gate,
-    pub exact: Option<Headers>,
+    pub exact: Option<Exact>,
     added: Headers,
     status: Option<u16>,
     head: Answer,
@@ -53,7 +53,7 @@ impl State {
         let copies = matches!(self.watch, Watch::Answer(_));
         match event {
             Event::Headers { end } => {
-                self.edit_head(http);
+                self.exact.take().inspect(|exact| exact.put_in_place(http));
                 self.read_head(http);
                 self.body.ended = end;
             }
@@ -82,17 +82,6 @@ impl State {
             (Gate::Open, _) => Flow::Continue,
             (Gate::Held, Event::Headers { .. }) => Flow::StopAll,
             _ => Flow::Pause,
-        }
-    }
-
-    fn edit_head(&mut self, http: &Http) {
-        if let Some(exact) = self.exact.take() {
-            let mut headers = http.headers(Side::Response);
-            let made_up =
-                |name: &str| matches!(name, "content-type" | "grpc-status" | "grpc-message");
-            headers.retain(|name| !exact.has(name) && !made_up(name));
-            headers.append(&exact);
-            http.set_headers(Side::Response, &headers);
         }
     }
 
