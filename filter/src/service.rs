@@ -93,6 +93,7 @@ struct Queue {
     waiting: VecDeque<(Vec<u8>, Micros, Waiter)>,
     bytes: usize,
     in_flight: usize,
+    last_batch_size: usize,
     breaker: Breaker,
 }
 
@@ -108,11 +109,14 @@ impl Lanes {
 impl Queue {
     fn new(lane: Lane, path: &'static str) -> Self {
         let (waiting, breaker) = Default::default();
-        Self { lane, path, waiting, bytes: 0, in_flight: 0, breaker }
+        Self { lane, path, waiting, bytes: 0, in_flight: 0, last_batch_size: 0, breaker }
     }
 
+    /// A batch joins another in flight only once it is as large, or a busy lane would spend every
+    /// second callout on the few operations that came first.
     fn can_send(&self) -> bool {
-        !self.waiting.is_empty() && self.in_flight < IN_FLIGHT
+        let enough = if self.in_flight == 0 { 1 } else { self.last_batch_size };
+        self.waiting.len() >= enough && self.in_flight < IN_FLIGHT
     }
 
     /// Why an operation that cannot wait any longer goes unanswered.
@@ -196,6 +200,7 @@ impl Worker {
                 let waiters = queue.take_batch(&mut body, timeout);
                 if !waiters.is_empty() {
                     queue.in_flight += 1;
+                    queue.last_batch_size = waiters.len();
                     let worker = self.clone();
                     self.executor
                         .spawn(async move { worker.carry(lane, path, body, waiters).await });
