@@ -8,6 +8,7 @@ CARGO := "$(TOOLS)/bin/cargo"
 WASM := --target wasm32-unknown-unknown
 WASM_FEATURES := --enable-bulk-memory --enable-nontrapping-float-to-int --enable-sign-ext \
 	--enable-simd --enable-multivalue --enable-reference-types
+FUZZ_CRATE := --manifest-path tests/fuzz/Cargo.toml
 # Must be the version of wasm-bindgen in Cargo.lock.
 WASM_BINDGEN := 0.2.132
 
@@ -40,10 +41,12 @@ test: module .tools/bin/wasm-bindgen-test-runner
 	WEIR_TEST_BINARY=target/debug/weir \
 		$(CARGO) nextest run --locked --workspace --exclude weir-filter $(ONLY)
 
-lint: tools
+lint: tools tests/fuzz/Cargo.lock
 	$(CARGO) fmt --all --check
+	$(CARGO) fmt --check $(FUZZ_CRATE)
 	$(CARGO) clippy --locked --workspace --all-targets -- -D warnings
 	$(CARGO) clippy --locked $(WASM) -p weir-filter -p weir-core --all-targets -- -D warnings
+	$(CARGO) clippy $(FUZZ_CRATE) --no-default-features --target-dir target -- -D warnings
 	@tree=$$($(CARGO) tree --locked $(WASM) -p weir-filter -e normal --prefix none) || exit; \
 	if echo "$$tree" | grep -E '^(tokio|redis) '; then echo "the filter must not link these"; exit 1; fi
 

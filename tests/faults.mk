@@ -18,11 +18,15 @@ soak: fault-runs
 FUZZ_SECONDS ?= 600
 fuzz: $(patsubst tests/fuzz/seeds/%,fuzz-%,$(wildcard tests/fuzz/seeds/*))
 
-fuzz-%: .tools/bin/cargo-fuzz
+fuzz-%: .tools/bin/cargo-fuzz tests/fuzz/Cargo.lock
 	mkdir -p tests/fuzz/corpus/$*
 	@# The sanitizers need a nightly compiler, and the parsers have no unsafe code.
 	$(CARGO) fuzz run --sanitizer none --debug-assertions --fuzz-dir tests/fuzz $* \
 		tests/fuzz/corpus/$* tests/fuzz/seeds/$* -- -max_total_time=$(FUZZ_SECONDS) -timeout=5
+
+# So that the targets use the versions that are shipped.
+tests/fuzz/Cargo.lock: Cargo.lock
+	cp $< $@
 
 .tools/bin/cargo-fuzz: .tools/installed
 	$(CARGO) install --locked --debug --force --root .tools cargo-fuzz

@@ -52,7 +52,7 @@ server_reset_query_always = 1
 
     pgbouncer.kill();
     traffic.sees(&[(Kind::Order, "503 unavailable")]).await;
-    pgbouncer.start();
+    pgbouncer.restart();
     traffic.until_healthy().await;
     suite::run(&stack, "second").await;
     traffic.judge().await;

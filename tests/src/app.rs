@@ -7,11 +7,13 @@
 //! | `x-reply-status: 500` | that status |
 //! | `x-reply-header: name: value` | that header too; may be repeated |
 //! | `x-reply-bytes: 1000` | a binary body of that size |
+//! | `x-reply-trailer: value` | a trailer after the body |
 //! | `x-reply-after: 300` | the answer waits that many milliseconds |
 //! | `x-reply-when: released` | the answer waits for [`App::release`] |
 //! | `x-reply-reset: true` | the connection is closed with no answer |
 
 use std::{
+    future::ready,
     net::SocketAddr,
     sync::{Arc, Mutex},
 };
@@ -143,7 +145,13 @@ impl App {
         self.wait_as_asked(&received).await;
         anyhow::ensure!(received.header("x-reply-reset").is_none(), "reset as asked");
         shape_as_asked(&mut reply, &received)?;
-        Ok(reply.map(|body| tonic::body::Body::new(Full::new(body))))
+        let trailers = received.header("x-reply-trailer").map(|value| {
+            Ok(HeaderMap::from_iter([("x-trailer".parse().unwrap(), value.parse().unwrap())]))
+        });
+        Ok(reply.map(|body| match trailers {
+            None => tonic::body::Body::new(Full::new(body)),
+            trailers => tonic::body::Body::new(Full::new(body).with_trailers(ready(trailers))),
+        }))
     }
 
     async fn wait_as_asked(&self, request: &Received) {

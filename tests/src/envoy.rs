@@ -134,8 +134,7 @@ impl Envoy {
     }
 
     pub async fn restart(&self) {
-        self.process.kill();
-        self.process.start();
+        self.process.restart();
         self.until_ready().await;
     }
 

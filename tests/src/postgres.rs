@@ -98,7 +98,7 @@ impl Postgres {
         // It refuses to start while a killed backend is still attached to its shared memory.
         _ = fs::remove_file(self.directory.path().join("data/postmaster.pid"));
         crate::eventually("postgres starts again", async || {
-            self.process.start();
+            self.process.restart();
             loop {
                 match self.try_connect("postgres").await {
                     Ok(_) => return true,

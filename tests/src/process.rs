@@ -51,12 +51,13 @@ impl Process {
         }
         let process =
             Self { name: name.to_owned(), log, command: command.into(), child: None.into() };
-        process.start();
+        process.restart();
         process
     }
 
-    /// Starts it again, with the same arguments, after [`Self::kill`].
-    pub fn start(&self) {
+    /// Kills it if it runs, and starts it with the same arguments.
+    pub fn restart(&self) {
+        self.kill();
         let child = self.command.lock().unwrap().spawn();
         *self.child.lock().unwrap() =
             Some(child.unwrap_or_else(|error| panic!("{}: {error}", self.name)));

@@ -45,8 +45,7 @@ impl Redis {
 
     /// It comes back empty.
     pub async fn restart(&self) {
-        self.process.kill();
-        self.process.start();
+        self.process.restart();
         self.until_ready().await;
     }
 

@@ -32,8 +32,7 @@ impl Service {
     }
 
     pub async fn restart(&self) {
-        self.process.kill();
-        self.process.start();
+        self.process.restart();
         self.until_ready().await;
     }
 

@@ -1,7 +1,7 @@
 //! Calls on one HTTP stream, and callouts.
 //!
-//! The SDK panics if it is asked for headers that Envoy has already passed on, so callers read and
-//! write them only while they hold them.
+//! The SDK panics at headers that Envoy has already passed on, so callers read and write them only
+//! while they hold them.
 
 use std::time::Duration;
 

@@ -21,12 +21,12 @@ use crate::{
 const KEPT_FOR: Micros = 5 * SECOND;
 
 /// Only answers that the store has replayed enter, so keys that are used once take no room.
-pub struct Replays(Lru<Identity, (Rc<[u8]>, Micros)>);
+pub struct Replays(Lru<ReplayKey, (Rc<[u8]>, Micros)>);
 
 /// A key, a fingerprint and a credential. A request that differs in any goes to the store.
-type Identity = (Digest, Digest, Option<Digest>);
+type ReplayKey = (Digest, Digest, Option<Digest>);
 
-fn identity(claim: &Claim) -> Identity {
+fn replay_key(claim: &Claim) -> ReplayKey {
     (claim.key, claim.fingerprint, claim.credential)
 }
 
@@ -36,13 +36,13 @@ impl Replays {
     }
 
     pub fn find(&mut self, claim: &Claim) -> Option<Rc<[u8]>> {
-        let (answer, until) = self.0.get(&identity(claim))?;
+        let (answer, until) = self.0.get(&replay_key(claim))?;
         (*until > host::now()).then(|| answer.clone())
     }
 
     pub fn keep(&mut self, claim: &Claim, answer: &[u8], expires_in: Micros) {
         let until = host::now() + expires_in.min(KEPT_FOR);
-        self.0.insert(identity(claim), (answer.into(), until), answer.len());
+        self.0.insert(replay_key(claim), (answer.into(), until), answer.len());
     }
 }
 

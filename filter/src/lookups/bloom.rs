@@ -26,7 +26,7 @@ const LOAD_AGAIN_AFTER: Micros = SECOND;
 
 /// What a worker knows of the copy.
 #[derive(Default)]
-pub struct CopyState {
+pub struct LocalState {
     layout: Option<Layout>,
     /// A page that should be here was missing, or from another build.
     has_holes: bool,
@@ -44,7 +44,7 @@ impl<'w> Local<'w> {
         Self { worker, name }
     }
 
-    pub fn with_copy<T>(&self, act: impl FnOnce(&mut CopyState) -> T) -> T {
+    pub fn with_copy<T>(&self, act: impl FnOnce(&mut LocalState) -> T) -> T {
         let mut copies = self.worker.lookups.copies.borrow_mut();
         match copies.get_mut(self.name) {
             Some(copy) => act(copy),

@@ -19,7 +19,7 @@ use weir_core::{
 pub use writes::Writes;
 
 use crate::{exchange::Exchange, host, service::Lane, stream::Watch};
-use bloom::{CopyState, Local};
+use bloom::{Local, LocalState};
 
 /// A request that names one id is small, and comes at once. Any other passes.
 const MESSAGE_BYTES: usize = 64 << 10;
@@ -31,7 +31,7 @@ const NOT_READY_FOR: Micros = SECOND / 4;
 /// What a worker remembers between lookups.
 pub struct Memory {
     /// By bloom.
-    copies: RefCell<BTreeMap<String, CopyState>>,
+    copies: RefCell<BTreeMap<String, LocalState>>,
     /// Ids that the application did not find. That is a hint to ask the service, and no more.
     suspects: RefCell<Lru<ShortDigest, ()>>,
     /// By rule.

@@ -1,8 +1,8 @@
 //! The response's way back through the filter: watched, copied, held or rewritten.
 
 use weir_core::{
-    http::{Answer, Headers, grpc},
-    idempotency::{Delivery, UPSTREAM_TIME_HEADER, VIA_UPSTREAM},
+    http::{Answer, Headers, UPSTREAM_TIME_HEADER, grpc},
+    idempotency::{Delivery, VIA_UPSTREAM},
 };
 
 use super::{Body, Event, Flow, Stream, exact::Exact};
@@ -197,7 +197,10 @@ impl Stream {
         headers.append(&answer.headers);
         headers.append(&self.state.borrow().response.added);
         http.set_headers(Side::Response, &headers);
-        http.set_body(Side::Response, &answer.body);
+        // After headers and trailers alone, Envoy has no buffer, and the SDK would panic.
+        if self.state.borrow().response.body.started {
+            http.set_body(Side::Response, &answer.body);
+        }
         self.release_response();
     }
 

@@ -17,7 +17,7 @@ pub mod refusal;
 pub mod tags;
 pub mod wire;
 
-/// A moment or a length of time, in microseconds. Moments count from the Unix epoch.
+/// A moment or a length of time, in microseconds.
 pub type Micros = u64;
 
 pub const MILLISECOND: Micros = 1_000;

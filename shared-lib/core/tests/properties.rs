@@ -150,6 +150,15 @@ fn a_large_object_is_compared_by_meaning_too() {
 }
 
 #[test]
+fn names_that_begin_alike_are_ordered_too() {
+    let long = format!(r#""same-start{}":0"#, "z".repeat(500_000));
+    let (short, other) = (r#""same-start":0,"#.repeat(1000), r#""same-start-b":0,"#.repeat(30_000));
+    let (one, two) =
+        (format!("{{{short}{long},{other}\"a\":1}}"), format!("{{{other}{short}\"a\":1,{long}}}"));
+    assert_eq!(canonical(&one), canonical(&two));
+}
+
+#[test]
 fn nesting_is_bounded() {
     let nested =
         |depth| json::canonical(("[".repeat(depth) + &"]".repeat(depth)).as_bytes(), &[], &[]);

@@ -11,10 +11,11 @@ use crate::{
     report::heading,
 };
 
-const COMMANDS: [&str; 19] = [
+const COMMANDS: [&str; 20] = [
     "check rules.json",
     "explain rules.json /v1/telemetry -H x-device:d1",
     "render envoy rules.json",
+    "render istio rules.json --module oci://registry.example.com/weir --namespace shop --selector app=shop",
     "device import devices.csv",
     "device show d7",
     "device set d7 line=assembly-3",

@@ -209,3 +209,13 @@ async fn a_hundred_requests_share_one_miss_although_its_client_hangs_up() {
     let ((), others) = tokio::join!(first, others);
     assert_eq!((passed(&others), stack.app.runs()), (100, runs + 2));
 }
+
+#[tokio::test]
+async fn a_meta_view_may_come_from_an_answer_that_ends_in_trailers_even_with_no_body() {
+    let stack = plain_cache().await;
+    let client = stack.http2();
+    let view = |id| client.get(&format!("/items/{id}?view=meta")).header("x-reply-trailer", "1");
+    assert_eq!(view(1).await.json(), json!({}));
+    let empty = view(2).header("x-reply-bytes", "0").await;
+    assert_eq!((empty.status, empty.text().as_str()), (200, ""));
+}

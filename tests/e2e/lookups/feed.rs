@@ -195,9 +195,12 @@ async fn no_cursor_is_trusted_after_a_backends_crash_or_in_a_copy_of_the_databas
 }
 
 #[tokio::test]
-async fn a_million_changes_at_once_cause_a_rebuild() {
+async fn a_feed_read_that_outlasts_the_usual_patience_is_given_longer() {
     let stack = shop(json!({})).await;
-    let changes = "insert into weir.feed (bloom, id, adds) select 1, '1', false from generate_series(1, 1000000)";
-    arrives(&stack, 200, &format!("{changes}; insert into items (id) values (200)")).await;
-    assert_eq!(stack.service.metric("weir_bloom_builds_total").await, 1.0);
+    // As slow as millions of changes, for as long as this one is new to the reader.
+    let slow = "alter function weir.read_feed rename to quick; \
+        create function weir.read_feed(integer, pg_snapshot, text) returns table (what text, value text) \
+        language sql stable as 'select pg_sleep(6) from weir.quick($1, $2, $3) where what = ''added''; \
+        select * from weir.quick($1, $2, $3)'";
+    arrives(&stack, 200, &format!("{slow}; insert into items (id) values (200)")).await;
 }

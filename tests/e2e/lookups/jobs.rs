@@ -119,6 +119,7 @@ async fn a_set_from_a_file_is_kept_up_by_command_and_api() {
     assert_eq!(item(&stack, 6).await, "404 not_found");
 
     assert_eq!(stack.weir(&attach).await["ids"], 5, "attaching again keeps what was added");
+    stack.postgres().run(ITEMS).await;
     let as_table = stack.try_weir(&["bloom", "attach", "items", "--table", "items"]).await;
     assert!(String::from_utf8_lossy(&as_table.stderr).contains("detach it first"));
 }

@@ -54,7 +54,7 @@ impl Match {
             && self.fits_host(request)
     }
 
-    pub fn fits_host(&self, request: &Request) -> bool {
+    fn fits_host(&self, request: &Request) -> bool {
         self.host.as_ref().is_none_or(|hosts| {
             let host = request.host();
             hosts.any(|wanted| match wanted.strip_prefix('*') {

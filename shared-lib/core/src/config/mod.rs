@@ -151,6 +151,6 @@ impl Config {
 }
 
 /// Windows editors start a UTF-8 file with a byte-order mark.
-pub fn without_bom(text: &[u8]) -> &[u8] {
+fn without_bom(text: &[u8]) -> &[u8] {
     text.strip_prefix("\u{feff}".as_bytes()).unwrap_or(text)
 }

@@ -7,6 +7,9 @@ use crate::wire::{self, WireError};
 
 const FORMAT: u8 = 1;
 
+/// Envoy's router adds this to each answer that came over a connection, unless it is told not to.
+pub const UPSTREAM_TIME_HEADER: &str = "x-envoy-upstream-service-time";
+
 /// These describe one hop, so they are not part of an answer.
 const PER_CONNECTION: [&str; 9] = [
     "connection",
@@ -48,7 +51,7 @@ impl Answer {
 
     /// The stored form. It leaves out what was meant for the first caller alone.
     pub fn encode(&self) -> Vec<u8> {
-        const FIRST_ONLY: [&str; 2] = ["set-cookie", "x-envoy-upstream-service-time"];
+        const FIRST_ONLY: [&str; 2] = ["set-cookie", UPSTREAM_TIME_HEADER];
         let headers: Headers =
             self.headers.iter().filter(|(name, _)| !FIRST_ONLY.contains(name)).collect();
         let body = serde_bytes::Bytes::new(&self.body);

@@ -80,7 +80,7 @@ impl<'b> Canonical<'b> {
         let parts = multipart::parts(request.headers.get("content-type")?, body)?;
         let field = |part: &multipart::Part| {
             let digest = || Hasher::new("part").list(&part.headers).part(part.content).finish();
-            // An empty part is blank as a key, and still has headers to compare.
+            // An empty part is blank as a key. Any other is compared with its headers.
             let (name, Digest(value)) = (part.name.to_vec(), digest());
             let blank = part.content.is_empty() && fields.iter().any(|field| names(field, &name));
             (name, if blank { Vec::new() } else { value.to_vec() })

@@ -11,7 +11,7 @@ pub mod trace;
 pub use body::Canonical;
 pub use claim::{Claim, Decision, Outcome, Owner, Record, Settle, State, Store};
 pub use identity::{Caller, Identity, header_key};
-pub use outcome::{Delivery, OUTCOME_HEADER, UPSTREAM_TIME_HEADER, VIA_UPSTREAM};
+pub use outcome::{Delivery, OUTCOME_HEADER, VIA_UPSTREAM};
 
 /// Marks an answer that came from the store.
 pub const REPLAYED_HEADER: &str = "idempotent-replayed";

@@ -1,14 +1,15 @@
 //! Decides, from what Envoy reports, whether the application ran a request.
 
 use super::Outcome;
-use crate::{config::IdempotencyRule, http::Answer};
+use crate::{
+    config::IdempotencyRule,
+    http::{Answer, UPSTREAM_TIME_HEADER},
+};
 
 /// On the answer to a detached request: Envoy's attempt count and response code details.
 pub const OUTCOME_HEADER: &str = "x-weir-outcome";
 
-/// Envoy's router adds this to each answer that came over a connection, unless it is told not to.
-pub const UPSTREAM_TIME_HEADER: &str = "x-envoy-upstream-service-time";
-/// Envoy's response code details for such an answer.
+/// Envoy's response code details for the application's own answer.
 pub const VIA_UPSTREAM: &str = "via_upstream";
 
 /// Envoy's response code details, or parts of them, for failures before a byte was sent.

@@ -5,7 +5,7 @@ use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
 use super::Identity;
 use crate::http::Headers;
 
-pub const FINGERPRINT_HEADER: &str = "x-weir-fingerprint";
+const FINGERPRINT_HEADER: &str = "x-weir-fingerprint";
 const BAGGAGE_MEMBER: &str = "idempotency-key";
 
 fn is_ours(member: &[u8]) -> bool {

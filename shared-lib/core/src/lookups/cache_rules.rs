@@ -89,7 +89,7 @@ pub fn may_remember_missing(answer: &Answer) -> bool {
 ///
 /// A variant is a digest of these names with their values, and an answer is stored only under one
 /// that covers its `Vary`. So proxies that know different names miss, but never mismatch.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug)]
 pub struct Vary {
     names: BTreeSet<String>,
     most: usize,

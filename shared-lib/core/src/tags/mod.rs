@@ -89,12 +89,12 @@ impl fmt::Display for Label {
     }
 }
 
-/// Labels on one line.
-pub fn describe(labels: impl IntoIterator<Item = impl fmt::Display>) -> String {
+/// Items on one line, with spaces between.
+pub fn describe(items: impl IntoIterator<Item = impl fmt::Display>) -> String {
     use fmt::Write;
     let mut line = String::with_capacity(64);
-    for label in labels {
-        let _ = write!(line, "{}{label}", if line.is_empty() { "" } else { " " });
+    for item in items {
+        let _ = write!(line, "{}{item}", if line.is_empty() { "" } else { " " });
     }
     line
 }

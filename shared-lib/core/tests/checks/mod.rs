@@ -95,7 +95,7 @@ pub fn heads(input: &[u8]) {
     }
     let answer = Answer::from_head(request.headers);
     cache_rules::lifetime(&answer, false, u64::MAX, 0);
-    cache_rules::Vary::default().learn(&answer);
+    cache_rules::Vary::new(&KEYED).learn(&answer);
 
     for kind in [IdKind::Integer, IdKind::Uuid, IdKind::Text] {
         if let Some(id) = kind.parse(input) {

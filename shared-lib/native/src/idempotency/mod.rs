@@ -27,7 +27,7 @@ use weir_core::{
 use crate::{Background, Error, Name, Postgres, Redis, Result, stores::now};
 use ledger::Ledger;
 use redis_store::RedisStore;
-use replays::{Replay, Replays};
+use replays::{AnswerCopy, Replays};
 
 const PRUNE_EVERY: Duration = Duration::from_secs(5);
 /// While Postgres hangs, filters send their settlements again, and those must not pile up.
@@ -137,7 +137,7 @@ impl Idempotency {
             }
             let decision = decided.as_mut().map_err(|error| error.clone())?.next();
             if let Some(Decision::Replay { answer, expires_in }) = &decision {
-                new_copies.push(Replay::of(claim, answer, *expires_in));
+                new_copies.push(AnswerCopy::of(claim, answer, *expires_in));
             }
             Ok(decision.unwrap_or(Decision::Running))
         });
@@ -169,7 +169,7 @@ impl Idempotency {
             return Vec::new();
         }
         let copy = |Settle { claim, outcome }: &Settle| match outcome {
-            Outcome::Complete(Some(answer)) => Some(Replay::of(claim, answer, claim.ttl)),
+            Outcome::Complete(Some(answer)) => Some(AnswerCopy::of(claim, answer, claim.ttl)),
             _ => None,
         };
         let copies: Vec<_> = all.iter().map(copy).collect();

@@ -33,9 +33,9 @@ pub struct Replays {
 type Stored = Result<Option<Vec<u8>>>;
 
 /// A finished claim's key, its stored form and its life.
-pub struct Replay(Digest, Vec<u8>, Micros);
+pub struct AnswerCopy(Digest, Vec<u8>, Micros);
 
-impl Replay {
+impl AnswerCopy {
     pub fn of(claim: &Claim, answer: &[u8], expires_in: Micros) -> Self {
         let life = expires_in.min(LONGEST_KEPT);
         let value = (claim.fingerprint, claim.credential, now() + life, Bytes::new(answer));
@@ -68,16 +68,16 @@ impl Replays {
     }
 
     /// Writes in the background. A copy that is lost costs one read of Postgres.
-    pub fn keep(&self, namespace: &Name, mut copies: Vec<Replay>) {
-        copies.retain(|Replay(.., life)| *life >= MILLISECOND);
+    pub fn keep(&self, namespace: &Name, mut copies: Vec<AnswerCopy>) {
+        copies.retain(|AnswerCopy(.., life)| *life >= MILLISECOND);
         if copies.is_empty() || self.breaker().is_open() {
             return;
         }
         let (redis, namespace) = (self.redis.clone(), namespace.clone());
         tokio::spawn(async move {
-            let set = |copies: Vec<Replay>| {
+            let set = |copies: Vec<AnswerCopy>| {
                 let mut pipeline = redis::pipe();
-                for Replay(key, value, life) in copies {
+                for AnswerCopy(key, value, life) in copies {
                     pipeline.pset_ex(
                         redis_key(&namespace, "done", &key),
                         value,
@@ -87,7 +87,7 @@ impl Replays {
                 let redis = &redis;
                 async move { redis.run_all::<Vec<()>>(&pipeline).await }
             };
-            redis.per_slot(copies, |Replay(key, ..)| slot_of(key), set).await;
+            redis.per_slot(copies, |AnswerCopy(key, ..)| slot_of(key), set).await;
         });
     }
 }

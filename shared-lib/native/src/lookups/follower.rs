@@ -13,7 +13,7 @@ use weir_core::lookups::{Check, Pages, PagesReply, Presence};
 
 use super::{
     Keeper,
-    copy::{BloomCopy, Read},
+    copy::{BloomCopy, MOST_PATIENCE, Read},
     invalidator::{Changes, Invalidator},
     missing::Missing,
     upkeep::{Held, Upkeep, fill},
@@ -24,6 +24,7 @@ use crate::{Background, Result};
 const READ_GAP: Duration = Duration::from_micros(5100);
 /// With no checks waiting, the feed is still read this often, for the cache.
 const POLL_EVERY: Duration = Duration::from_millis(200);
+const PATIENCE: Duration = Duration::from_secs(5);
 const UPKEEP_EVERY: Duration = Duration::from_secs(1);
 /// While the copy is good, a save that may fill Redis is not tried again at once.
 const UPKEEP_AFTER_FAILURE: Duration = Duration::from_secs(5);
@@ -68,6 +69,7 @@ pub struct Follower {
     waiting: Vec<(Vec<Check>, oneshot::Sender<Checked>)>,
     upkeep: Background<Result<Upkeep>>,
     last_read: Instant,
+    patience: Duration,
 }
 
 impl Follower {
@@ -89,6 +91,7 @@ impl Follower {
             waiting: Vec::new(),
             upkeep: Background::spawn(async move { first.upkeep(None, save_every).await }),
             last_read: Instant::now(),
+            patience: PATIENCE,
         };
         (jobs, Background::spawn(follower.run(queue)))
     }
@@ -161,7 +164,13 @@ impl Follower {
             }
             changes.add(id);
         };
-        match copy.catch_up(definition, on_change).await {
+        let read = copy.catch_up(definition, self.patience, on_change).await;
+        // A read that was too large for its time would otherwise be tried again for ever.
+        self.patience = match read {
+            Ok(_) => PATIENCE,
+            Err(_) => self.patience.max(began.elapsed() * 2).min(MOST_PATIENCE),
+        };
+        match read {
             Ok(Read::CaughtUp) => self.last_read = began,
             Ok(Read::Stale(reason)) => {
                 self.set_not_ready(reason);

@@ -22,7 +22,7 @@ pub struct Column {
     pub column: String,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug)]
 pub enum Ids {
     /// The ids are the values of this column.
     Table(Column),
@@ -54,9 +54,9 @@ pub struct Definition {
 }
 
 impl Attach {
-    /// Everything that [`Self::run`] does, for a DBA to read and run.
+    /// What [`Self::run`] does for a table, for a DBA to read and run.
     pub fn sql(&self) -> Result<String> {
-        Ok(migrate::in_transaction(&(migrate::script(migrate::FEED) + &self.call()?)))
+        Ok(migrate::in_transaction(&(migrate::script(migrate::FEED) + &self.call(&self.watch)?)))
     }
 
     /// Installs the triggers, replacing any bloom of this name. A set keeps the ids that it has. It is
@@ -64,40 +64,27 @@ impl Attach {
     pub async fn run(&self, source: &Postgres, ids: &[String]) -> Result<Definition> {
         migrate::apply(source, migrate::FEED).await?;
         let old = Definition::look_for(source, &self.namespace, &self.name).await?;
-        let old_set = old.filter(|old| old.is_set);
         let session = source.session().await?;
         session.batch_execute("begin").await?;
-        if let Some(Definition { name, kind, ids: Column { table, .. }, .. }) = &old_set {
-            if self.ids != Ids::Set(*kind) {
-                return Err(Error::invalid(format!(
-                    "`{name}` holds the only copy of its {kind} ids; detach it first to drop them"
-                )));
+        // The ids go in first, because the application's tables stay locked from their triggers on.
+        match (&self.ids, old.filter(|old| old.is_set)) {
+            (Ids::Table(_), _) => {}
+            (Ids::Set(kind), Some(old)) => insert(&session, &old.ids.table, *kind, ids).await?,
+            (Ids::Set(kind), None) => {
+                let id: i32 = session.query_typed_one(&self.call(&[])?, &[]).await?.get(0);
+                let table = format!("weir.ids_{id}");
+                // Nobody follows this feed yet, so the first ids need not pass through it.
+                session.batch_execute(&format!("alter table {table} disable trigger user")).await?;
+                insert(&session, &table, *kind, ids).await?;
             }
-            let keep = format!(
-                "lock table {table}; create temporary table kept on commit drop as table {table}"
-            );
-            session.batch_execute(&keep).await?;
         }
-        let id: i32 = session.query_typed_one(&self.call()?, &[]).await?.get(0);
-        if let Ids::Set(kind) = self.ids {
-            let table = format!("weir.ids_{id}");
-            // Nobody follows this feed yet, so the first ids need not pass through it.
-            session.batch_execute(&format!("alter table {table} disable trigger user")).await?;
-            if old_set.is_some() {
-                session.batch_execute(&format!("insert into {table} table kept")).await?;
-            }
-            insert(&session, &table, kind, ids).await?;
-            session
-                .batch_execute(&format!("alter table {table} enable always trigger weir_{id}_1"))
-                .await?;
-        }
-        session.batch_execute("commit").await?;
+        session.batch_execute(&(self.call(&self.watch)? + "commit")).await?;
         session.finish();
         let attached = Definition::look_for(source, &self.namespace, &self.name).await?;
         attached.ok_or_else(|| Error::invalid(not_attached(&self.namespace, &self.name)))
     }
 
-    fn call(&self) -> Result<String> {
+    fn call(&self, watch: &[Column]) -> Result<String> {
         if !(1e-12..=0.1).contains(&self.false_positive_rate) {
             return Err(Error::invalid("expected a false-positive rate from 1e-12 to 0.1"));
         }
@@ -106,8 +93,7 @@ impl Attach {
             Ids::Set(kind) => (None, literal(kind.name())),
         };
         let list = |part: fn(&Column) -> &str| {
-            let all: Vec<_> =
-                own.into_iter().chain(&self.watch).map(|c| literal(part(c))).collect();
+            let all: Vec<_> = own.into_iter().chain(watch).map(|c| literal(part(c))).collect();
             format!("array[{}]::text[]", all.join(", "))
         };
         Ok(format!(

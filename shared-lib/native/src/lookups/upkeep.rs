@@ -125,7 +125,8 @@ impl Keeper {
             return Ok(None);
         };
         let Some(mut copy) = self.saved.load(manifest).await? else { return Ok(None) };
-        Ok((copy.catch_up(&self.definition, |_, _| {}).await? == Read::CaughtUp).then_some(copy))
+        let read = copy.catch_up(&self.definition, copy::MOST_PATIENCE, |_, _| {}).await?;
+        Ok((read == Read::CaughtUp).then_some(copy))
     }
 
     fn describe(&self, copy: Option<&BloomCopy>, not_ready: Option<String>) -> Status {

@@ -5,11 +5,11 @@
 //! together. The bytes are for hashing, and are not JSON.
 
 mod output;
+mod pointers;
 mod scalars;
-mod watch;
 
 use output::{Member, Output};
-use watch::Watch;
+use pointers::Pointers;
 
 use crate::config::Pointer;
 
@@ -34,7 +34,7 @@ pub fn canonical(
         scratch: Vec::new(),
         captured: vec![Vec::new(); capture.len()],
     };
-    writer.value(Some(&Watch::new(ignore, capture)), 0)?;
+    writer.value(Some(&Pointers::new(ignore, capture)), 0)?;
     writer.next_token().is_none().then(|| (writer.out.into_bytes(), writer.captured))
 }
 
@@ -55,20 +55,24 @@ struct Writer<'j> {
 // Only objects and arrays are calls. The rest is inlined into them, which is what makes this fast.
 impl Writer<'_> {
     #[inline(always)]
-    fn value(&mut self, watch: Option<&Watch>, depth: usize) -> Option<()> {
+    fn value(&mut self, pointers: Option<&Pointers>, depth: usize) -> Option<()> {
         let start = self.out.length;
         match self.next_token()? {
             b'"' => self.string(),
-            b'{' if depth < MAX_DEPTH => self.object(watch.filter(|w| w.has_children()), depth + 1),
-            b'[' if depth < MAX_DEPTH => self.array(watch.filter(|w| w.has_children()), depth + 1),
+            b'{' if depth < MAX_DEPTH => {
+                self.object(pointers.filter(|p| p.has_children()), depth + 1)
+            }
+            b'[' if depth < MAX_DEPTH => {
+                self.array(pointers.filter(|p| p.has_children()), depth + 1)
+            }
             b't' if self.eat(b"rue") => self.out.push(b't'),
             b'f' if self.eat(b"alse") => self.out.push(b'f'),
             b'n' if self.eat(b"ull") => self.out.push(b'n'),
             first @ (b'-' | b'0'..=b'9') => self.number(first),
             _ => None,
         }?;
-        if let Some(watch) = watch {
-            for &place in &watch.captures {
+        if let Some(pointers) = pointers {
+            for &place in &pointers.captures {
                 self.captured.get_mut(place)?.extend(self.out.since(start)?);
             }
         }
@@ -76,13 +80,13 @@ impl Writer<'_> {
     }
 
     #[inline(never)]
-    fn array(&mut self, watch: Option<&Watch>, depth: usize) -> Option<()> {
+    fn array(&mut self, pointers: Option<&Pointers>, depth: usize) -> Option<()> {
         self.out.push(b'[')?;
         let mut closed = self.closes(b']');
         let mut index = 0_usize;
         while !closed {
             let start = self.out.length;
-            let child = watch.and_then(|watch| watch.child(index.to_string().as_bytes()));
+            let child = pointers.and_then(|pointers| pointers.child(index.to_string().as_bytes()));
             self.value(child, depth)?;
             if child.is_some_and(|child| child.ignored) {
                 self.out.length = start;
@@ -94,7 +98,7 @@ impl Writer<'_> {
     }
 
     #[inline(never)]
-    fn object(&mut self, watch: Option<&Watch>, depth: usize) -> Option<()> {
+    fn object(&mut self, pointers: Option<&Pointers>, depth: usize) -> Option<()> {
         let (object_start, first_member) = (self.out.length, self.members.len());
         self.out.push(b'{')?;
         let mut closed = self.closes(b'}');
@@ -104,7 +108,7 @@ impl Writer<'_> {
             self.string()?;
             let name_length = self.out.length - start;
             let name = || self.out.since(start + 1)?.strip_suffix(&[END]);
-            let child = watch.and_then(|watch| watch.child(name()?));
+            let child = pointers.and_then(|pointers| pointers.child(name()?));
             self.next_token().filter(|&token| token == b':')?;
             self.value(child, depth)?;
             if child.is_some_and(|child| child.ignored) {

@@ -28,7 +28,7 @@ pub struct Member {
 }
 
 impl Output {
-    /// No value's canonical form is more than twice as long as its text.
+    /// No value's canonical form is more than twice as long as its text and the comma after it.
     pub fn for_text(length: usize) -> Self {
         Self { buffer: vec![0; 2 * length + 2 * BLOCK_BYTES], length: 0 }
     }
@@ -92,11 +92,12 @@ impl Output {
         self.write(&digest.0, digest.0.len())
     }
 
+    /// It stops at the first difference, or one long name would be read again for each other member.
     #[cold]
     fn compare_names(&self, a: &Member, b: &Member) -> Ordering {
         let name = |member: &Member| {
-            self.buffer.get(member.start..)?.split(|&byte| byte == super::END).next()
+            self.buffer.iter().skip(member.start).take_while(|&&byte| byte != super::END)
         };
-        name(a).cmp(&name(b))
+        name(a).cmp(name(b))
     }
 }

@@ -68,7 +68,7 @@ begin
 end
 $function$;
 
--- With no tables, the ids get a table of Weir's own, of the given kind.
+-- With `own_kind`, the ids get a table of Weir's own, or keep the one that they have.
 create function weir.attach(
     in_namespace text, bloom_name text, tables text[], columns text[], rate double precision,
     own_kind text
@@ -80,14 +80,26 @@ as $function$
 declare
     bloom_id integer;
     relation regclass;
+    old_set weir.blooms;
     bloom_kind text := coalesce(own_kind, weir.id_kind(tables[1]::regclass, columns[1]), 'none');
 begin
+    select * into old_set from weir.blooms
+    where namespace = in_namespace and name = bloom_name and is_set;
+    if old_set.kind = own_kind then
+        execute format('alter table weir.ids_%s rename to kept_ids', old_set.id);
+    elsif old_set.is_set then
+        raise exception '% holds the only copy of its % ids; detach it first to drop them',
+            bloom_name, old_set.kind;
+    end if;
     perform weir.detach(in_namespace, bloom_name);
     insert into weir.blooms (namespace, name, kind, false_positive_rate, is_set)
     values (in_namespace, bloom_name, bloom_kind, rate, own_kind is not null)
     returning id into bloom_id;
     if own_kind is not null then
-        execute format('create table weir.ids_%s (id text collate "C" primary key)', bloom_id);
+        execute format(case
+            when old_set.is_set then 'alter table weir.kept_ids rename to ids_%s'
+            else 'create table weir.ids_%s (id text collate "C" primary key)'
+        end, bloom_id);
         tables := format('weir.ids_%s', bloom_id) || tables;
         columns := 'id'::text || columns;
     end if;
@@ -201,9 +213,6 @@ set enable_bitmapscan = off
 set jit = off
 as $function$
 declare
-    -- Nothing is sent until all is read, so more would take longer than the reader waits.
-    most constant integer := 1000000;
-    sent integer;
     state record := weir.signature(bloom_id);
     reason text := case
         when state.problem is not null then state.problem
@@ -222,14 +231,8 @@ begin
             union all
             select * from weir.feed
             where bloom = bloom_id and xid = any (array(select pg_snapshot_xip(since)))
-        ) as new
-        limit most;
-    get diagnostics sent = row_count;
-    if sent < most then
-        return query values ('cursor', pg_current_snapshot()::text);
-    else
-        return query values ('stale', 'a million rows changed at once');
-    end if;
+        ) as new;
+    return query values ('cursor', pg_current_snapshot()::text);
 end
 $function$;
 

@@ -3,14 +3,14 @@
 use crate::config::Pointer;
 
 #[derive(Default)]
-pub struct Watch<'p> {
-    children: Vec<(&'p str, Watch<'p>)>,
+pub struct Pointers<'p> {
+    children: Vec<(&'p str, Pointers<'p>)>,
     pub ignored: bool,
     /// Places in the list of pointers to capture.
     pub captures: Vec<usize>,
 }
 
-impl<'p> Watch<'p> {
+impl<'p> Pointers<'p> {
     pub fn new(ignore: &'p [Pointer], capture: &'p [Pointer]) -> Self {
         let mut root = Self::default();
         ignore.iter().for_each(|pointer| root.at(pointer.steps()).ignored = true);
@@ -31,7 +31,8 @@ impl<'p> Watch<'p> {
     fn at(&mut self, steps: &'p [String]) -> &mut Self {
         let Some((step, deeper)) = steps.split_first() else { return self };
         let known = self.children.iter().position(|(name, _)| name == step);
-        let child = known.map_or_else(Watch::default, |index| self.children.swap_remove(index).1);
+        let child =
+            known.map_or_else(Pointers::default, |index| self.children.swap_remove(index).1);
         self.children.push_mut((step, child)).1.at(deeper)
     }
 }
