@@ -118,7 +118,7 @@ impl Filter {
         worker.end_callback();
         match flow {
             Flow::Continue => return Action::Continue,
-            Flow::StopAll => http::stop_body_too(self.root),
+            Flow::StopAll => http::stop_without_buffering(self.root),
             Flow::Pause | Flow::Relay => {}
         }
         Action::Pause

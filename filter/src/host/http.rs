@@ -152,10 +152,11 @@ impl Http {
     }
 }
 
-/// Makes the headers callback that is running hold the body back too, with flow control and no
-/// buffering. The SDK has no such `Action`, but the host chooses it for any callback that sends a
-/// local reply, and a reply on the root context goes nowhere.
-pub fn stop_body_too(root: ContextId) {
+/// Makes the callback that is running pause with no buffering: a headers callback holds the body
+/// back with flow control, and a body callback drops its chunk. The SDK has no such `Action`, but
+/// the host chooses it for any callback that sends a local reply, and a reply on the root context
+/// goes nowhere.
+pub fn stop_without_buffering(root: ContextId) {
     if enter(root) {
         let _ = hostcalls::send_http_response(200, Vec::new(), None);
     }

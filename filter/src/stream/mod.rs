@@ -38,7 +38,7 @@ pub enum Event {
 pub enum Flow {
     Continue,
     Pause,
-    /// Pause, and take no body until resumed.
+    /// On headers: pause, and take no body until resumed. On a body: pause, and drop this chunk.
     StopAll,
     /// Pause, and call [`Stream::relay`] from the root context.
     Relay,

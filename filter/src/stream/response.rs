@@ -24,7 +24,7 @@ enum Gate {
     Open,
     /// Nothing passes until it is released.
     Held,
-    /// The body is taken out of Envoy as it comes, to be replaced.
+    /// Envoy drops the body as it comes, and its last chunk is replaced.
     Withheld,
 }
 
@@ -46,6 +46,7 @@ pub(super) struct State {
     head: Answer,
     delivery: Option<Delivery>,
     body: Body,
+    has_trailers: bool,
 }
 
 impl State {
@@ -60,15 +61,12 @@ impl State {
             Event::Body { buffered, end } => {
                 self.body.add(buffered, || http.body(Side::Response, 0, buffered));
                 self.body.ended = end;
-                if self.gate == Gate::Withheld {
-                    http.set_body(Side::Response, &[]);
-                }
             }
             Event::Trailers => {
                 if copies {
                     self.body.trailers = http.trailers(Side::Response);
                 }
-                self.body.ended = true;
+                (self.body.ended, self.has_trailers) = (true, true);
             }
             Event::Closed if copies && self.delivery.is_none() => {
                 self.delivery = Some(Delivery::of("", http.attempts()));
@@ -81,6 +79,8 @@ impl State {
         match (self.gate, event) {
             (Gate::Open, _) => Flow::Continue,
             (Gate::Held, Event::Headers { .. }) => Flow::StopAll,
+            // One read can bring more than Envoy would buffer, and it would then answer 500.
+            (Gate::Withheld, Event::Body { .. }) => Flow::StopAll,
             _ => Flow::Pause,
         }
     }
@@ -192,15 +192,17 @@ impl Stream {
     /// Sends this in place of the response that was withheld, all of which has arrived.
     pub fn rewrite_response(&self, answer: &Answer) {
         let Some(http) = self.http() else { return };
-        let (status, length) = (answer.status.to_string(), answer.body.len().to_string());
-        let mut headers = Headers::from_iter([(":status", status), ("content-length", length)]);
-        headers.append(&answer.headers);
+        let mut headers = answer.headers.clone();
         headers.append(&self.state.borrow().response.added);
-        http.set_headers(Side::Response, &headers);
-        // After headers and trailers alone, Envoy has no buffer, and the SDK would panic.
-        if self.state.borrow().response.body.started {
-            http.set_body(Side::Response, &answer.body);
+        if self.state.borrow().response.has_trailers {
+            // The last chunk has gone, so there is nothing to write the body into.
+            return self.replace_response(|http| http.reply(answer.status, &headers, &answer.body));
         }
+        let (status, length) = (answer.status.to_string(), answer.body.len().to_string());
+        let mut head = Headers::from_iter([(":status", status), ("content-length", length)]);
+        head.append(&headers);
+        http.set_headers(Side::Response, &head);
+        http.set_body(Side::Response, &answer.body);
         self.release_response();
     }
 

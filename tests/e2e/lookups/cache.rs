@@ -219,3 +219,17 @@ async fn a_meta_view_may_come_from_an_answer_that_ends_in_trailers_even_with_no_
     let empty = view(2).header("x-reply-bytes", "0").await;
     assert_eq!((empty.status, empty.text().as_str()), (200, ""));
 }
+
+#[tokio::test]
+async fn a_meta_view_may_come_from_chunks_that_are_larger_than_envoys_buffer() {
+    let setup = Setup::new(rule(with(cached(), json!({ "bloom": null }))));
+    let setup = setup
+        .envoy(|envoy| envoy.listeners()[0]["per_connection_buffer_limit_bytes"] = 4096.into());
+    let stack = setup.start().await;
+    stack.app.handle(async |_| {
+        let document = json!({ "story": "x".repeat(3_000_000), "title": "A" }).to_string();
+        let reply = http::Response::builder().header("content-type", "application/json");
+        reply.body(document.into()).unwrap()
+    });
+    assert_eq!(stack.get("/items/7?view=meta").await.json(), json!({ "title": "A" }));
+}
