@@ -49,6 +49,11 @@ pub fn install(bootstrap: &mut Bootstrap, count: usize) {
             },
         },
     });
+    let cluster =
+        bootstrap.clusters().iter_mut().find(|cluster| cluster["name"] == "weir").unwrap();
+    let options = cluster["typed_extension_protocol_options"].as_object_mut().unwrap();
+    let options = options.values_mut().next().unwrap();
+    *options = json!({ "@type": options["@type"], "explicit_http_config": { "http2_protocol_options": {} } });
     let action = |(tag, _): &(&str, u32)| {
         let header = json!({ "header_name": format!("x-{tag}"), "descriptor_key": tag });
         json!({ "request_headers": header })
