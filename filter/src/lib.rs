@@ -21,7 +21,7 @@ mod tags;
 mod timers;
 mod worker;
 
-/// It takes less than half the time of the standard allocator here.
+/// A request makes dozens of small allocations, which the standard allocator is slow at.
 #[cfg(target_arch = "wasm32")]
 #[global_allocator]
 static ALLOCATOR: talc::wasm::WasmDynamicTalc = talc::wasm::new_wasm_dynamic_allocator();
