@@ -58,7 +58,7 @@ pub async fn send(
     if !exchange.request.is_grpc() || answer.body.is_empty() && answer.status == 200 {
         // A local reply has no trailers, but a gRPC answer with no message may put them first.
         if exchange.request.is_grpc() {
-            answer.headers.append(&std::mem::take(&mut answer.trailers));
+            answer.headers.append(&answer.trailers);
         }
         exchange.answer("replayed", answer);
     } else if exchange.config.grpc_replay && exchange.stream.body().started {
