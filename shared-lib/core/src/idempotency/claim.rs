@@ -3,7 +3,7 @@
 //! ```text
 //! absent -claim-> running -complete-> done
 //!                    |-release-> absent
-//!                    '-deadline-> unknown    (its owner may still complete it)
+//!                    '-deadline, or no final answer-> unknown    (its owner may still complete it)
 //! ```
 
 use serde::{Deserialize, Serialize};
@@ -87,6 +87,8 @@ pub enum Outcome {
     Complete(#[serde(with = "serde_bytes")] Option<Vec<u8>>),
     /// It certainly did not run.
     Release,
+    /// It may have run, and no final answer will come.
+    Unknown,
 }
 
 /// What a store holds under a key.
@@ -135,8 +137,9 @@ impl Decision {
             Self::OtherPayload => {
                 Reason::OtherPayload.because("This key was already used for a different request.")
             }
-            Self::OtherCredential => Reason::OtherCredential
-                .because("This key was first used with another Authorization header."),
+            Self::OtherCredential => {
+                Reason::OtherCredential.because("This key was first used with another credential.")
+            }
         };
         Refusal { key: Some(key), ..refusal }
     }

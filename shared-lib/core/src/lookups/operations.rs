@@ -111,15 +111,17 @@ pub enum Cached {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum CacheWrite {
     /// Ends a miss, and lets the requests that wait on it go on.
-    Finish {
-        entry: CacheEntry,
-        version: Version,
-        fill: Fill,
-    },
-    Invalidate {
-        collection: String,
-        document: ShortDigest,
-    },
+    Finish { entry: CacheEntry, version: Version, fill: Fill },
+    /// Drops a document. Filters of 0.1.0 send this during a rolling upgrade.
+    Invalidate { collection: String, document: ShortDigest },
+    /// Sent before a write is forwarded. It drops the document and fences it for five minutes.
+    /// While any writer's fence stands, the document is neither served nor stored.
+    Begin { collection: String, document: ShortDigest, writer: [u8; 16] },
+    /// Drops the document again, and removes this writer's fence. A write that is not `finished`
+    /// may still commit, so it leaves a fence for five minutes from now.
+    End { collection: String, document: ShortDigest, writer: [u8; 16], finished: bool },
+    /// Drops every document of the collection.
+    Clear { collection: String },
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -143,7 +145,10 @@ impl CacheWrite {
     pub fn collection(&self) -> &str {
         match self {
             Self::Finish { entry, .. } => &entry.collection,
-            Self::Invalidate { collection, .. } => collection,
+            Self::Invalidate { collection, .. }
+            | Self::Begin { collection, .. }
+            | Self::End { collection, .. }
+            | Self::Clear { collection } => collection,
         }
     }
 }

@@ -186,7 +186,7 @@ impl Tables {
 fn answer_of(settle: &Settle) -> Option<&[u8]> {
     match &settle.outcome {
         Outcome::Complete(answer) => answer.as_deref(),
-        Outcome::Release => None,
+        Outcome::Release | Outcome::Unknown => None,
     }
 }
 

@@ -45,6 +45,7 @@ impl RedisStore {
         let calls = all.iter().map(|Settle { claim, outcome }| match outcome {
             Outcome::Complete(answer) => ("complete", claim, answer.as_deref().unwrap_or_default()),
             Outcome::Release => ("release", claim, &[][..]),
+            Outcome::Unknown => ("unknown", claim, &[][..]),
         });
         self.run(namespace, calls.collect())
             .await

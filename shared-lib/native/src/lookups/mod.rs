@@ -84,7 +84,10 @@ impl Lookups {
                     CacheWrite::Finish { entry, version, fill } => {
                         fills.push((entry, version, fill));
                     }
-                    CacheWrite::Invalidate { document, .. } => invalid.push(*document),
+                    CacheWrite::Invalidate { document, .. }
+                    | CacheWrite::Begin { document, .. }
+                    | CacheWrite::End { document, .. } => invalid.push(*document),
+                    CacheWrite::Clear { .. } => self.collection(namespace, &name).clear().await?,
                 }
             }
             let collection = self.collection(namespace, &name);
