@@ -34,7 +34,7 @@ pub struct SourceArgs {
 pub struct LedgerArgs {
     #[command(flatten)]
     pub postgres: PostgresArgs,
-    /// Encrypt stored answers with this key of 64 hex digits. Further keys only decrypt.
+    /// Encrypt stored answers and notes with this key of 64 hex digits. Further keys only decrypt.
     #[arg(long = "answer-key", env = "WEIR_ANSWER_KEY", value_name = "KEY")]
     #[arg(value_delimiter = ',', hide_env_values = true)]
     answer_keys: Vec<String>,

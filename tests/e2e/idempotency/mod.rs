@@ -5,7 +5,9 @@ mod grpc;
 mod keys;
 mod ledger;
 mod messages;
+mod notes;
 mod replays;
+mod settlements;
 
 use weir_tests::{Call, Client, Setup, Stack, Value, json};
 

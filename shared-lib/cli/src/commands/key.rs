@@ -81,13 +81,13 @@ pub async fn run(command: Command, output: Output) -> Result<()> {
         Command::List { state, count, stores } => {
             let (keys, namespace) = stores.open()?;
             let entries = keys.list(&namespace, state.as_deref(), count).await?;
-            output
-                .table(&entries.iter().map(describe).collect::<Vec<_>>(), "There are no such keys.")
+            let rows = entries.iter().map(|entry| describe(&keys, &namespace, entry));
+            output.table(&rows.collect::<Vec<_>>(), "There are no such keys.")
         }
         Command::Show { key, stores } => {
             let (keys, namespace) = stores.open()?;
             let entry = keys.find(&namespace, key).await?.context("there is no such key")?;
-            let mut fields = describe(&entry);
+            let mut fields = describe(&keys, &namespace, &entry);
             let expires = SystemTime::now() + Duration::from_micros(entry.record.expires_in);
             fields["expires"] = moment(expires).into();
             fields["store"] = json!(entry.store);
@@ -114,11 +114,13 @@ pub async fn run(command: Command, output: Output) -> Result<()> {
     }
 }
 
-fn describe(entry: &Entry) -> Value {
+fn describe(keys: &Idempotency, namespace: &Name, entry: &Entry) -> Value {
     let state = match entry.record.state {
         State::Running => "running",
         State::Unknown => "unknown",
         State::Done(_) => "done",
     };
-    json!({ "key": entry.key.to_string(), "state": state, "claimed": moment(entry.claimed), "request": entry.note })
+    let note = keys.note(namespace, entry);
+    let note = note.as_deref().unwrap_or("(sealed; give its --answer-key to read it)");
+    json!({ "key": entry.key.to_string(), "state": state, "claimed": moment(entry.claimed), "request": note })
 }

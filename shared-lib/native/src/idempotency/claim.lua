@@ -5,7 +5,7 @@
 --       deadline (milliseconds), recovery, released (owners who gave up, joined), note, answer
 -- ARGV  eight for each operation: the verb, owner, fingerprint, credential, deadline and ttl in
 --       milliseconds, note, answer. An absent value is ''.
---       Verbs: 'claim', 'recover', 'complete', 'release', 'forget' and 'read'.
+--       Verbs: 'claim', 'recover', 'complete', 'unknown', 'release', 'forget' and 'read'.
 --
 -- Returns, for each operation: 1 for a claim that was won afresh; nil if nothing stands there or
 -- the verb ends a claim; or else { state, owner, fingerprint, credential, claimed, recovery, note,
@@ -32,6 +32,8 @@ local function run(key, verb, owner, fingerprint, credential, deadline, ttl, not
   local held = redis.call('HMGET', key, 'state', 'owner', 'released', 'recovery')
   local state, released = held[1], held[3] or ''
   local is_mine = state == 'running' and held[2] == owner
+  local gave_up = released:find(owner, 1, true)
+  local may_take = (not state or state == 'released') and not gave_up
 
   local function write(new_state, recovery, life)
     redis.call('HSET', key, 'state', new_state, 'owner', owner, 'fingerprint', fingerprint,
@@ -40,32 +42,39 @@ local function run(key, verb, owner, fingerprint, credential, deadline, ttl, not
     redis.call('PEXPIRE', key, digits(life))
   end
 
+  -- A settlement sets the expiry anew, because a claim's own is long enough to outlast any request.
+  local function settle(...)
+    redis.call('HSET', key, ...)
+    redis.call('PEXPIRE', key, ttl)
+  end
+
   if verb == 'complete' then
     if is_mine then
-      redis.call('HSET', key, 'state', 'done', 'answer', answer)
-      redis.call('PEXPIRE', key, ttl)
-    elseif not state then
+      settle('state', 'done', 'answer', answer)
+    elseif may_take then
       write('done', '0', ttl)
     end
+  elseif verb == 'unknown' then
+    if may_take then write('running', '0', ttl) end
+    if is_mine or may_take then settle('deadline', digits(now)) end
   elseif verb == 'release' then
     -- A release can overtake its own claim, which must then lose.
     redis.call('HSET', key, 'released', (owner .. released):sub(1, OWNER_BYTES * KEPT_RELEASES))
     if is_mine and held[4] == '1' then
       -- Releasing a recovery leaves the earlier attempt as unknown as it was.
-      redis.call('HSET', key, 'deadline', digits(now))
+      settle('deadline', digits(now))
     elseif is_mine or not state then
       write('released', '0', TOMBSTONE_MS)
     end
   elseif verb == 'forget' then
     if is_mine then redis.call('DEL', key) end
   else
-    local may_claim = verb ~= 'read' and not released:find(owner, 1, true)
-    if may_claim and (not state or state == 'released') then
+    if verb ~= 'read' and may_take then
       write('running', '0', deadline + ttl)
       return 1
     end
     local found = describe(key)
-    if may_claim and verb == 'recover' and found[1] == 'unknown' and found[3] == fingerprint
+    if verb == 'recover' and not gave_up and found[1] == 'unknown' and found[3] == fingerprint
         and found[4] == credential then
       write('running', '1', deadline + ttl)
       return describe(key)

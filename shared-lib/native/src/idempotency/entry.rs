@@ -15,7 +15,8 @@ pub struct Entry {
     pub claimed: SystemTime,
     /// Whether an earlier attempt may have run.
     pub recovery: bool,
-    pub note: String,
+    /// It may be sealed; see [`super::Idempotency::note`].
+    pub(super) stored_note: String,
     pub(super) owner: Owner,
 }
 
@@ -24,8 +25,8 @@ impl Entry {
         let Claim { key, fingerprint, credential, owner, store, deadline, ttl, .. } = *claim;
         let expires_in = deadline.saturating_add(ttl);
         let record = Record { fingerprint, credential, state: State::Running, expires_in };
-        let (claimed, note) = (SystemTime::now(), claim.note.clone());
-        Self { key, store, record, claimed, recovery: false, note, owner }
+        let (claimed, stored_note) = (SystemTime::now(), claim.note.clone());
+        Self { key, store, record, claimed, recovery: false, stored_note, owner }
     }
 }
 

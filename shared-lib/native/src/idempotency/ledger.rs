@@ -170,16 +170,25 @@ impl Tables {
                 .extract_if(.., |(ns, one)| seen.insert((ns.clone(), one.claim.key)))
                 .collect();
             let claims: Vec<_> = round.iter().map(|(ns, one)| (ns, &one.claim)).collect();
-            let completed: Vec<_> =
-                round.iter().map(|(_, s)| s.outcome != Outcome::Release).collect();
+            let states: Vec<_> = round.iter().map(|(_, one)| state_after(&one.outcome)).collect();
             let answers: Vec<_> = round.iter().map(|(_, one)| answer_of(one)).collect();
             let sql = "select weir.settle($1, $2, $3, $4, $5, $6, $7, $8, $9, $10)";
-            let rows = self.call(sql, &claims, &[&completed, &answers]).await?;
+            let rows = self.call(sql, &claims, &[&states, &answers]).await?;
             done.extend(rows.iter().flat_map(|row| Owner::try_from(row.get::<_, &[u8]>(0))));
         }
-        let made_done =
-            |one: &Settle| one.outcome != Outcome::Release && done.contains(&one.claim.owner);
+        let made_done = |one: &Settle| {
+            matches!(one.outcome, Outcome::Complete(_)) && done.contains(&one.claim.owner)
+        };
         Ok(all.iter().map(|(_, one)| made_done(one)).collect())
+    }
+}
+
+fn state_after(outcome: &Outcome) -> &'static str {
+    match outcome {
+        Outcome::Complete(_) => "done",
+        Outcome::Release => "released",
+        // With its deadline passed.
+        Outcome::Unknown => "running",
     }
 }
 
@@ -207,6 +216,6 @@ fn entry(row: &Row) -> Option<Entry> {
         record: Record { fingerprint: digest(3)?, credential: digest(4), state, expires_in },
         claimed: row.get(9),
         recovery: row.get(10),
-        note: row.get(11),
+        stored_note: row.get(11),
     })
 }

@@ -76,9 +76,10 @@ impl Idempotency {
     pub async fn claim(
         &self,
         namespace: &Name,
-        claims: Vec<Claim>,
+        mut claims: Vec<Claim>,
         patience: Duration,
     ) -> Vec<Result<Decision>> {
+        claims.iter_mut().for_each(|claim| self.0.keys.seal_note(namespace, claim));
         let order: Vec<_> = claims.iter().map(|claim| (claim.store, claim.key)).collect();
         let (durable, fast): (Vec<_>, Vec<_>) =
             claims.into_iter().partition(|claim| claim.store == Store::Postgres);
@@ -99,6 +100,16 @@ impl Idempotency {
     }
 
     pub async fn settle(&self, namespace: &Name, mut all: Vec<Settle>) -> Vec<Result<()>> {
+        // A settlement writes the note too, if its claim was lost.
+        all.iter_mut().for_each(|one| self.0.keys.seal_note(namespace, &mut one.claim));
+        self.settle_with_stored_notes(namespace, all).await
+    }
+
+    async fn settle_with_stored_notes(
+        &self,
+        namespace: &Name,
+        mut all: Vec<Settle>,
+    ) -> Vec<Result<()>> {
         for Settle { claim, outcome } in &mut all {
             if let Outcome::Complete(answer) = outcome {
                 *answer = answer.take().and_then(|a| self.0.keys.seal(namespace, claim.key, &a));

@@ -2,7 +2,7 @@
 
 use weir_core::{
     digest::Digest,
-    idempotency::{Claim, Outcome, State, Store},
+    idempotency::{Claim, Outcome, Settle, State, Store},
 };
 
 use super::{Entry, Idempotency};
@@ -38,6 +38,11 @@ impl Idempotency {
         self.0.redis.find(namespace, key).await
     }
 
+    /// What the entry's request or message was. `None` if that is sealed and no answer key opens it.
+    pub fn note(&self, namespace: &Name, entry: &Entry) -> Option<String> {
+        self.0.keys.open_note(namespace, entry.key, &entry.stored_note)
+    }
+
     pub async fn resolve(
         &self,
         namespace: &Name,
@@ -59,7 +64,7 @@ impl Idempotency {
             deadline: 0,
             ttl: found.record.expires_in.max(weir_core::SECOND),
             recover: false,
-            note: found.note.clone(),
+            note: found.stored_note.clone(),
         };
         match (resolution, found.store) {
             (Resolution::DidNotRun, Store::Postgres) => {
@@ -67,7 +72,8 @@ impl Idempotency {
             }
             (Resolution::DidNotRun, Store::Redis) => self.0.redis.forget(namespace, &claim).await,
             (Resolution::Ran(answer), _) => {
-                self.settle_one(namespace, claim, Outcome::Complete(answer)).await
+                let ran = vec![Settle { claim, outcome: Outcome::Complete(answer) }];
+                self.settle_with_stored_notes(namespace, ran).await.into_iter().collect()
             }
         }
     }

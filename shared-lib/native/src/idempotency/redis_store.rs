@@ -103,7 +103,15 @@ fn entry(key: Digest, reply: Value) -> Result<Option<Entry>> {
         };
         let (owner, claimed) =
             (owner.try_into().ok()?, UNIX_EPOCH + Duration::from_millis(claimed));
-        Some(Entry { key, store: Store::Redis, record, claimed, recovery, note, owner })
+        Some(Entry {
+            key,
+            store: Store::Redis,
+            record,
+            claimed,
+            recovery,
+            stored_note: note,
+            owner,
+        })
     };
     match reply {
         Value::Nil => Ok(None),

@@ -1,15 +1,20 @@
 //! Creates and upgrades Weir's tables, in the schema `weir`.
 
 use super::postgres::{Postgres, literal};
-use crate::Result;
+use crate::{Error, Result};
 
 /// A name and its SQL. A released migration never changes; a later one is added after it.
 pub type Migration = (&'static str, &'static str);
 
 /// For the database in `--postgres`.
-pub const LEDGER: &[Migration] = &[("ledger-1", include_str!("migrations/ledger-1.sql"))];
+pub const LEDGER: &[Migration] = &[
+    ("ledger-1", include_str!("migrations/ledger-1.sql")),
+    ("ledger-2", include_str!("migrations/ledger-2.sql")),
+];
 /// For each database that holds a guarded table.
-pub const FEED: &[Migration] = &[("feed-1", include_str!("migrations/feed-1.sql"))];
+pub const FEED: &[Migration] = &[
+    ("feed-1", include_str!("migrations/feed-1.sql")),
+];
 
 /// The lock comes first, because even `if not exists` fails when two replicas race.
 const PREPARE: &str = "\
@@ -52,7 +57,12 @@ pub async fn applied(postgres: &Postgres, migrations: &[Migration]) -> Result<us
 /// It looks before it writes, so a role with no right to create can use a database that is ready.
 pub async fn apply(postgres: &Postgres, migrations: &[Migration]) -> Result<()> {
     if applied(postgres, migrations).await? < migrations.len() {
-        run_script(postgres, &script(migrations)).await?;
+        run_script(postgres, &script(migrations)).await.map_err(|error| match error {
+            Error::Postgres(cause) => {
+                Error::Postgres(format!("cannot create or upgrade the schema `weir`: {cause}"))
+            }
+            other => other,
+        })?;
     }
     Ok(())
 }
