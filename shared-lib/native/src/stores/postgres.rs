@@ -3,19 +3,14 @@
 
 use std::time::Duration;
 
-use deadpool_postgres::{Manager, Object, Pool, Runtime};
-use rustls::{
-    ClientConfig, RootCertStore,
-    pki_types::{CertificateDer, pem::PemObject},
-};
+use deadpool_postgres::{Manager, ManagerConfig, Object, Pool, Runtime};
 use tokio_postgres::{
     Client, Row,
-    config::SslMode,
     types::{ToSql, Type},
 };
-use tokio_postgres_rustls::MakeRustlsConnect;
 use url::Url;
 
+use super::postgres_tls::Connector;
 use crate::{Error, Result};
 
 const POOL_SIZE: usize = 12;
@@ -26,7 +21,8 @@ pub struct Postgres(Pool);
 
 impl Postgres {
     /// With `sslmode=require`, `verify-ca` or `verify-full`, the server's certificate and name are
-    /// verified, against `sslrootcert` if it is given. Other modes use no TLS.
+    /// verified, against `sslrootcert` if it is given. With `prefer` or no mode, TLS is used
+    /// unverified when the server offers it.
     pub fn new(url: &str) -> Result<Self> {
         // The URL may hold a password, so errors do not quote it.
         let invalid = |cause: &dyn std::fmt::Display| {
@@ -44,28 +40,25 @@ impl Postgres {
 
         let mut config: tokio_postgres::Config =
             url.as_str().parse().map_err(|error| invalid(&Error::from(error)))?;
-        let trusted = match mode.as_deref() {
-            Some("require" | "verify-ca" | "verify-full") => Some(trusted_roots(roots)?),
-            None | Some("disable" | "allow" | "prefer") => None,
-            Some(other) => return Err(invalid(&format!("unknown sslmode {other:?}"))),
-        };
-        config.ssl_mode(if trusted.is_some() { SslMode::Require } else { SslMode::Disable });
+        // The client begins no TLS without a host's name.
+        if config.get_hosts().is_empty() {
+            for address in config.get_hostaddrs().to_vec() {
+                config.host(address.to_string());
+            }
+        }
         if config.get_application_name().is_none() {
             config.application_name("weir");
         }
         // A preload has no deadline, so only these end one whose server has vanished.
         config.keepalives_idle(3 * TIMEOUT).keepalives_interval(TIMEOUT).keepalives_retries(3);
 
-        let tls = ClientConfig::builder_with_provider(super::tls_provider())
-            .with_safe_default_protocol_versions()
-            .map_err(Error::invalid)?
-            .with_root_certificates(trusted.unwrap_or_else(RootCertStore::empty))
-            .with_no_client_auth();
-        let pool = Pool::builder(Manager::new(config, MakeRustlsConnect::new(tls)))
-            .max_size(POOL_SIZE)
-            .runtime(Runtime::Tokio1)
-            .create_timeout(Some(TIMEOUT))
-            .wait_timeout(Some(TIMEOUT));
+        let connector = Connector::new(&config, mode.as_deref(), roots)?;
+        let pool =
+            Pool::builder(Manager::from_connect(config, connector, ManagerConfig::default()))
+                .max_size(POOL_SIZE)
+                .runtime(Runtime::Tokio1)
+                .create_timeout(Some(TIMEOUT))
+                .wait_timeout(Some(TIMEOUT));
         pool.build().map(Self).map_err(Error::invalid)
     }
 
@@ -91,18 +84,6 @@ impl Postgres {
     pub(crate) async fn session(&self) -> Result<Session> {
         Ok(Session(Some(self.0.get().await?)))
     }
-}
-
-fn trusted_roots(file: Option<String>) -> Result<RootCertStore> {
-    let certificates = match file.filter(|file| file != "system") {
-        Some(file) => CertificateDer::pem_file_iter(&file)
-            .and_then(Iterator::collect)
-            .map_err(|error| Error::invalid(format!("cannot read sslrootcert {file}: {error}")))?,
-        None => rustls_native_certs::load_native_certs().certs,
-    };
-    let mut roots = RootCertStore::empty();
-    roots.add_parsable_certificates(certificates);
-    Ok(roots)
 }
 
 /// A connection that goes back to the pool only through [`Session::finish`]. One that failed or
@@ -150,7 +131,6 @@ parameters! {
     &str => TEXT,
     Option<&str> => TEXT,
     &[u8] => BYTEA,
-    Vec<bool> => BOOL_ARRAY,
     Vec<i64> => INT8_ARRAY,
     Vec<&str> => TEXT_ARRAY,
     Vec<&[u8]> => BYTEA_ARRAY,

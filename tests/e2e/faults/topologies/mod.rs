@@ -3,6 +3,7 @@
 mod certificates;
 mod cluster;
 mod sentinel;
+mod sslmode;
 mod standalone;
 
 use std::net::SocketAddr;

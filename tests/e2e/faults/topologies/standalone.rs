@@ -7,12 +7,12 @@ use weir_tests::{Postgres, suite, traffic::Traffic};
 use super::{Certificates, LOGIN, Node, passes_the_suite, start};
 
 /// With a role `weir` that has a password, may come only over TLS, and is no superuser. It owns
-/// the tables that the test makes.
-async fn postgres_with_tls(certificates: &Certificates) -> Postgres {
+/// the tables that the test makes. The role `plain` may come only without TLS.
+pub async fn postgres_with_tls(certificates: &Certificates) -> Postgres {
     let postgres = Postgres::start().await;
     let [certificate, key] = ["server.crt", "server.key"]
         .map(|file| fs::read_to_string(certificates.path(file)).unwrap());
-    let rules = "host all postgres all trust\nhostssl all weir all scram-sha-256\n";
+    let rules = "host all postgres all trust\nhostssl all weir all scram-sha-256\nhostnossl all plain all trust\n";
     for (file, text) in
         [("server.crt", &*certificate), ("server.key", &key), ("pg_hba.conf", rules)]
     {
@@ -22,6 +22,7 @@ async fn postgres_with_tls(certificates: &Certificates) -> Postgres {
     postgres
         .run(
             "create role weir login password 'secret';
+             create role plain login;
              grant create on database postgres to weir;
              grant create on schema public to weir;
              alter role postgres set role = weir",
