@@ -1,6 +1,7 @@
 //! A committed row is never answered 404 by Weir, and absent ids do not reach the application.
 
 mod cache;
+mod columns;
 mod feed;
 mod guard;
 mod jobs;

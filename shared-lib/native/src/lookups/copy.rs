@@ -80,6 +80,7 @@ impl BloomCopy {
 
 /// The catalog's signature now. It is an error if the feed cannot be trusted.
 pub async fn signature(definition: &Definition) -> Result<String> {
+    definition.upgrade_schema().await?;
     let rows =
         definition.source.query("select * from weir.signature($1)", &[&definition.id]).await?;
     rows.first().map_or(Err(Error::Postgres("no signature".to_owned())), trusted_signature)

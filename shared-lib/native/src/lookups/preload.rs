@@ -27,6 +27,7 @@ const BINARY_COPY_HEADER_BYTES: usize = 19;
 const BINARY_COPY_ROW_PREFIX_BYTES: usize = 6;
 
 pub async fn preload(definition: &Definition, progress: Progress<'_>) -> Result<BloomCopy> {
+    definition.upgrade_schema().await?;
     let table = definition.ids.table.as_str();
     let session = definition.source.session().await?;
     // The lock comes before the snapshot, because a table that is rewritten in between would look
@@ -41,10 +42,6 @@ pub async fn preload(definition: &Definition, progress: Progress<'_>) -> Result<
     let facts = typed(&[&definition.id, &table, &column]);
     let facts = session.query_typed_one(include_str!("preload.sql"), &facts).await?;
     let signature = trusted_signature(&facts)?;
-    if !definition.is_set && facts.get::<_, Option<&str>>("kind") != Some(definition.kind.name()) {
-        let kind = definition.kind;
-        return Err(Error::invalid(format!("{table}.{column} is no longer of type {kind}")));
-    }
 
     let quoted: &str = facts.get("quoted");
     // Printing a number here is several times cheaper than having Postgres do it.

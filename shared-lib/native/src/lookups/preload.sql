@@ -3,7 +3,6 @@ select
     signature,
     problem,
     pg_current_snapshot()::text as cursor,
-    weir.id_kind($2::regclass, $3) as kind,
     quote_ident($3) as quoted,
     (select reltuples::bigint from pg_class where oid = $2::regclass and reltuples > 0) as estimate
 from weir.signature($1)

@@ -109,11 +109,9 @@ impl Attach {
 
 impl Definition {
     pub async fn all(source: &Postgres) -> Result<Vec<Self>> {
-        match migrate::applied(source, migrate::FEED).await? {
-            // A database gets Weir's tables only when a bloom is attached in it.
-            0 => return Ok(Vec::new()),
-            count if count < migrate::FEED.len() => migrate::apply(source, migrate::FEED).await?,
-            _ => {}
+        // A database gets Weir's tables only when a bloom is attached in it.
+        if migrate::applied(source, migrate::FEED).await? == 0 {
+            return Ok(Vec::new());
         }
         let sql = "select id, namespace, name, kind, false_positive_rate, is_set, table_name, \
             column_name from weir.blooms join weir.bloom_tables on bloom = id and place = 1 order by 2, 3";
@@ -147,6 +145,16 @@ impl Definition {
         insert(&session, &self.ids.table, self.kind, ids).await?;
         session.finish();
         Ok(())
+    }
+
+    /// An older schema may trust a feed that is blind, so no bloom is loaded or built on one.
+    pub(super) async fn upgrade_schema(&self) -> Result<()> {
+        if migrate::applied(&self.source, migrate::FEED).await? == migrate::FEED.len() {
+            return Ok(());
+        }
+        migrate::apply(&self.source, migrate::FEED).await.map_err(|error| {
+            Error::invalid(format!("{error}; run `weir bloom status` once as its owner"))
+        })
     }
 
     /// Removes the triggers, the feed, and a set's ids.

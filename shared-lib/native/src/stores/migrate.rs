@@ -14,6 +14,7 @@ pub const LEDGER: &[Migration] = &[
 /// For each database that holds a guarded table.
 pub const FEED: &[Migration] = &[
     ("feed-1", include_str!("migrations/feed-1.sql")),
+    ("feed-2", include_str!("migrations/feed-2.sql")),
 ];
 
 /// The lock comes first, because even `if not exists` fails when two replicas race.

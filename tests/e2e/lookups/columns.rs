@@ -1,0 +1,163 @@
+//! A bloom is trusted only on a column whose values its trigger sees.
+
+use std::time::Duration;
+
+use weir::lookups::{Attach, Column, Definition, Ids, Keeper, Lookups};
+use weir_core::lookups::{Check, IdKind, Presence};
+use weir_tests::{NAMESPACE, Postgres, Redis, eventually};
+
+const VIRTUAL: &str = "id integer generated always as (n + 1)";
+
+fn attach(table: &str, column: &str) -> Attach {
+    Attach {
+        namespace: NAMESPACE.parse().unwrap(),
+        name: "items".parse().unwrap(),
+        ids: Ids::Table(Column { table: table.to_owned(), column: column.to_owned() }),
+        watch: Vec::new(),
+        false_positive_rate: 1e-7,
+    }
+}
+
+/// A replica of the service, and the operator's view of its one bloom.
+struct Follower(Lookups, weir::Postgres, Redis);
+
+impl Follower {
+    async fn start(source: weir::Postgres) -> Self {
+        let redis = Redis::start().await;
+        let lookups = Lookups::new(redis.client(), vec![source.clone()], Duration::from_secs(600));
+        Self(lookups, source, redis)
+    }
+
+    async fn presence(&self, id: i64) -> Presence {
+        let (bloom, id) = ("items".to_owned(), id.to_string());
+        let check = Check { bloom, kind: IdKind::Integer, id, missed: None };
+        self.0.check(&NAMESPACE.parse().unwrap(), vec![check]).await.remove(0).unwrap().0
+    }
+
+    async fn until_ready(&self) {
+        eventually("it is ready", async || self.presence(-1).await == Presence::Absent).await;
+    }
+
+    async fn is_not_ready_because(&self, reason: &str) {
+        eventually(&format!("the reason is {reason}"), async || match self.presence(-1).await {
+            Presence::NotReady(given) => given.contains(reason),
+            other => panic!("expected it not to be ready, found {other:?}"),
+        })
+        .await;
+        let given = self.status(self.1.clone()).await.unwrap();
+        assert!(given.contains(reason), "{given}");
+    }
+
+    async fn status(&self, source: weir::Postgres) -> Option<String> {
+        let definition = Definition::all(&source).await.unwrap().remove(0);
+        Keeper::new(self.2.client(), definition).status().await.unwrap().not_ready
+    }
+}
+
+#[tokio::test]
+async fn attach_refuses_every_column_that_a_trigger_cannot_see() {
+    let postgres = Postgres::start().await;
+    let schema = format!(
+        "create table plain (id integer);
+         create table computed (n integer, {VIRTUAL});
+         create table split (n integer, {VIRTUAL}) partition by list (n);
+         create table parent (id integer); create table child () inherits (parent);
+         create unlogged table fleeting (id integer);
+         create foreign data wrapper wrapper; create server elsewhere foreign data wrapper wrapper;
+         create table partly (id integer) partition by list (id);
+         create foreign table remote partition of partly default server elsewhere"
+    );
+    postgres.run(&schema).await;
+    let watch = vec![Column { table: "computed".to_owned(), column: "id".to_owned() }];
+    for (attach, reason) in [
+        (attach("computed", "id"), "id of computed is a virtual generated column"),
+        (attach("split", "id"), "virtual generated column"),
+        (Attach { watch, ..attach("plain", "id") }, "virtual generated column"),
+        (attach("plain", "xmin"), "integer, uuid or text"),
+        (attach("plain", "tableoid"), "integer, uuid or text"),
+        (attach("parent", "id"), "child inherits from public.parent"),
+        (attach("fleeting", "id"), "fleeting is not a plain, logged table"),
+        (attach("partly", "id"), "remote is not a plain, logged table"),
+    ] {
+        let error = attach.run(&postgres.client(), &[]).await.err().unwrap().to_string();
+        assert!(error.contains(reason), "{error}");
+        let printed = postgres.connect().await.batch_execute(&attach.sql().unwrap()).await;
+        assert!(printed.unwrap_err().as_db_error().unwrap().message().contains(reason));
+    }
+    assert_eq!(postgres.number("select count(*) from pg_trigger where not tgisinternal").await, 0);
+}
+
+#[tokio::test]
+async fn ids_that_come_by_a_change_to_the_column_are_never_absent() {
+    let postgres = Postgres::start().await;
+    // One session throughout, as an application's would outlive a migration.
+    let session = postgres.connect().await;
+    postgres.run(&format!("create table items (n integer, {VIRTUAL} stored)")).await;
+    attach("items", "id").run(&postgres.client(), &[]).await.unwrap();
+    let follower = Follower::start(postgres.client()).await;
+    follower.until_ready().await;
+    for (id, sql) in [
+        (2, "insert into items values (1)"),
+        (3, "update items set n = 2"),
+        (20, "alter table items alter id set expression as (n * 10)"),
+        (30, "alter table items alter id drop expression; insert into items values (0, 30)"),
+        (40, "alter table items drop id, add id integer default 40"),
+        (50, "alter table items alter id type bigint; insert into items values (0, 50)"),
+        (60, "insert into items values (0, 60)"),
+    ] {
+        assert_eq!(follower.presence(id).await, Presence::Absent, "{sql}");
+        session.batch_execute(sql).await.unwrap();
+        assert_ne!(follower.presence(id).await, Presence::Absent, "{sql}");
+        follower.until_ready().await;
+        assert_eq!(follower.presence(id).await, Presence::Maybe, "{sql}");
+    }
+}
+
+#[tokio::test]
+async fn a_bloom_whose_trigger_goes_blind_is_not_ready_and_says_why() {
+    let postgres = Postgres::start().await;
+    postgres
+        .run("create table items (n integer, id integer); create table parts (id integer)")
+        .await;
+    let watch = vec![Column { table: "parts".to_owned(), column: "id".to_owned() }];
+    Attach { watch, ..attach("items", "id") }.run(&postgres.client(), &[]).await.unwrap();
+    let follower = Follower::start(postgres.client()).await;
+    for (change, reason, undo) in [
+        (
+            &*format!("alter table items drop id, add {VIRTUAL}"),
+            "virtual generated column",
+            "alter table items drop id, add id integer",
+        ),
+        (
+            "alter table parts alter id type numeric",
+            "parts.id is no longer of type integer",
+            "alter table parts alter id type integer",
+        ),
+        ("create table child () inherits (items)", "child inherits", "drop table child"),
+    ] {
+        follower.until_ready().await;
+        postgres.run(change).await;
+        follower.is_not_ready_because(reason).await;
+        postgres.run(undo).await;
+    }
+}
+
+#[tokio::test]
+async fn a_virtual_column_that_0_1_0_attached_is_not_ready_with_or_without_the_right_to_upgrade() {
+    let postgres = Postgres::start().await;
+    postgres.run(include_str!("../../fixtures/postgres-1.sql")).await;
+    let limited = format!(
+        "alter table items drop id, add n integer, add {VIRTUAL};
+         create role service login; grant usage on schema weir to service;
+         grant all on all tables in schema weir, public to service"
+    );
+    postgres.run(&limited).await;
+    let limited = weir::Postgres::new(&postgres.url().replace("postgres@", "service@")).unwrap();
+    let follower = Follower::start(limited).await;
+    follower.is_not_ready_because("run `weir bloom status` once as its owner").await;
+
+    assert!(follower.status(postgres.client()).await.unwrap().contains("virtual"));
+    follower.is_not_ready_because("virtual generated column").await;
+    postgres.run("alter table items drop id, add id integer").await;
+    follower.until_ready().await;
+}
