@@ -1,9 +1,13 @@
 //! What an earlier release stored still opens. `tests/fixtures` holds each format as it was written.
 
-use weir::limits::Limiter;
+use std::time::Duration;
+
+use weir::{limits::Limiter, lookups::Lookups};
 use weir_core::{
     SECOND,
+    http::Answer,
     limits::{Charge, Charges, Quota},
+    lookups::{CacheEntry, CacheRead, Cached, document_key},
 };
 use weir_tests::{Redis, Setup, Stack, Value, eventually, json};
 
@@ -120,12 +124,22 @@ async fn a_database_and_a_saved_bloom_of_format_1_open() {
 
 #[tokio::test]
 async fn a_cached_document_of_format_1_opens() {
-    let cache = json!({ "ttl": "10m", "meta": ["/title"] });
-    let rule = json!({ "name": "pages", "match": { "path": "/pages/{id}" }, "id": "integer", "cache": cache });
-    let stack = Stack::start(json!({ "lookups": [rule] })).await;
-    load(&stack.redis, include_str!("../fixtures/redis-1.txt")).await;
-    let get = async |path| stack.get(path).header("host", "shop").await.json();
-    assert_eq!(get("/pages/7").await, json!({ "title": "Hinge", "price": 3 }));
-    assert_eq!(get("/pages/7?view=meta").await, json!({ "title": "Hinge" }));
-    assert_eq!(stack.app.runs(), 0);
+    let redis = Redis::start().await;
+    let lookups = Lookups::new(redis.client(), Vec::new(), Duration::from_secs(60));
+    let read = async |meta| {
+        let variant = 0xea3f_2426_deac_acda_7d09_a5e9_39ee_9c98_u128.to_be_bytes();
+        let entry =
+            CacheEntry { collection: "pages".to_owned(), document: document_key("7"), variant };
+        let read = CacheRead { entry, meta, missing_variant: None, follows_feed: false };
+        lookups.read_cache(&"shop".parse().unwrap(), vec![read]).await.remove(0).unwrap()
+    };
+    // A replica's first read clears the collection.
+    read(false).await;
+    redis.run::<()>(&["FLUSHALL"]).await;
+    load(&redis, include_str!("../fixtures/redis-1.txt")).await;
+    for (meta, body) in [(false, r#"{"title":"Hinge","price":3}"#), (true, r#"{"title":"Hinge"}"#)]
+    {
+        let Cached::Hit { answer, .. } = read(meta).await else { panic!("expected a hit") };
+        assert_eq!(Answer::decode(&answer).unwrap().body, body.as_bytes());
+    }
 }

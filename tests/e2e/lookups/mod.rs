@@ -3,6 +3,7 @@
 mod cache;
 mod columns;
 mod feed;
+mod fences;
 mod guard;
 mod jobs;
 

@@ -1,17 +1,21 @@
--- Reads, fills and invalidates the cached documents of one collection.
+-- Reads, fills, fences and invalidates the cached documents of one collection.
 --
 -- KEYS[1]   the collection's epoch. Deleting it drops every document.
--- KEYS[2..] one document for each operation: a hash of `epoch`, `version`, and for each variant V
+-- KEYS[2]   the server on which that epoch began
+-- KEYS[3..] one document for each operation: a hash of `epoch`, `version`, and for each variant V
 --           tV  when it was stored and when it expires
 --           dV  the detail part
 --           mV  the meta part
 --           lV  until when one request is filling it; negative if nobody need wait for that
+--           While a document is being written, its hash holds only `fences` and expires with the
+--           last of them: when the fence of abandoned writes ends, then each writer and its end.
 -- ARGV[1]   the verb
 -- ARGV[2]   random bytes, for any new epoch or version
 -- ARGV[3..] for each operation, the arguments of the verb's function below
 --
 -- Returns what that function returns, for each operation. Times are in milliseconds.
 local FILL_MS, VERSION_MS, MOST_FIELDS = 3000, 60000, 96
+local FENCE_MS, MAX_WRITERS = 300000, 128
 
 local verb, random = ARGV[1], ARGV[2]
 local time = redis.call('TIME')
@@ -20,6 +24,20 @@ local epoch = redis.call('GET', KEYS[1])
 
 local function keep_for(key, life)
   if redis.call('PTTL', key) < life then redis.call('PEXPIRE', key, string.format('%d', life)) end
+end
+
+-- A snapshot or a promoted replica may lack an invalidation, and either has a new replication id.
+-- A demoted primary fails here, because it cannot write.
+local function check_epoch()
+  local role, id = redis.call('INFO', 'replication'):match('role:(%a+).-master_replid:(%x+)')
+  if not id then error('INFO replication gives no master_replid, which the cache needs') end
+  local server, known = role .. id, redis.call('GET', KEYS[2])
+  -- Data of 0.1.0 names no server, and keeps its epoch.
+  if not epoch or known and known ~= server then
+    epoch = random
+    redis.call('SET', KEYS[1], epoch)
+  end
+  if known ~= server then redis.call('SET', KEYS[2], server) end
 end
 
 local function hit(key, part, variant)
@@ -32,13 +50,10 @@ end
 
 local verbs = {}
 
--- Returns { 'hit', answer, age }, { 'miss', version, 0 } or { 'filling', '', 0 }.
+-- Returns { 'hit', answer, age }, { 'miss', version, 0 }, { 'filling', '', 0 } or { 'fenced', '', 0 }.
 function verbs.read(key, part, variant, missing_variant)
-  if not epoch then
-    epoch = random
-    redis.call('SET', KEYS[1], epoch)
-  end
-  local held = redis.call('HMGET', key, 'epoch', 'version', 'l' .. variant)
+  local held = redis.call('HMGET', key, 'epoch', 'version', 'l' .. variant, 'fences')
+  if held[4] then return { 'fenced', '', 0 } end
   local version, lease = held[2], tonumber(held[3]) or 0
   if held[1] == epoch then
     local found = hit(key, part, variant) or missing_variant ~= '' and hit(key, 'd', missing_variant)
@@ -78,11 +93,42 @@ end
 
 function verbs.invalidate(key)
   -- With no epoch nothing is cached, which is the usual case for a bloom.
-  return epoch and redis.call('UNLINK', key) or 0
+  if epoch and redis.call('HEXISTS', key, 'fences') == 0 then redis.call('UNLINK', key) end
+  return 0
 end
 
-local replies, arity = {}, (#ARGV - 2) / (#KEYS - 1)
-for i = 1, #KEYS - 1 do
-  replies[i] = verbs[verb](KEYS[i + 1], unpack(ARGV, 3 + (i - 1) * arity, 2 + i * arity))
+-- Drops the document, and with it the version under which a fill could be stored.
+-- `step` is 'begin', 'finished' or 'abandoned'.
+function verbs.fence(key, step, writer)
+  local held = redis.call('HGET', key, 'fences') or struct.pack('>d', 0)
+  local abandoned, at = struct.unpack('>d', held)
+  local writers, last = {}, 0
+  local function keep(one, ends)
+    writers[#writers + 1], last = struct.pack('>c16d', one, ends), math.max(last, ends)
+  end
+  while at <= #held do
+    local other, ends
+    other, ends, at = struct.unpack('>c16d', held, at)
+    if other ~= writer and ends > now then keep(other, ends) end
+  end
+  if step == 'begin' and #writers < MAX_WRITERS then
+    keep(writer, now + FENCE_MS)
+  elseif step ~= 'finished' then
+    -- A writer for whom there is no room is fenced as if it had hung up.
+    abandoned = now + FENCE_MS
+  end
+  last = math.max(last, abandoned)
+  redis.call('UNLINK', key)
+  if last > now then
+    redis.call('HSET', key, 'fences', struct.pack('>d', abandoned) .. table.concat(writers))
+    redis.call('PEXPIREAT', key, string.format('%d', last))
+  end
+  return 0
+end
+
+if verb == 'read' then check_epoch() end
+local replies, arity = {}, (#ARGV - 2) / (#KEYS - 2)
+for i = 1, #KEYS - 2 do
+  replies[i] = verbs[verb](KEYS[i + 2], unpack(ARGV, 3 + (i - 1) * arity, 2 + i * arity))
 end
 return replies

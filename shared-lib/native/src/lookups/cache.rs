@@ -4,7 +4,7 @@ use redis::{FromRedisValue, ToRedisArgs};
 use weir_core::{
     MILLISECOND,
     digest::ShortDigest,
-    lookups::{CacheEntry, CacheRead, Cached, Fill, Version},
+    lookups::{CacheEntry, CacheRead, CacheWrite, Cached, Fill, Version},
 };
 
 use super::jittered;
@@ -14,6 +14,7 @@ script!(CACHE, "cache.lua");
 
 const INVALIDATED_AT_ONCE: usize = 500;
 
+#[derive(Clone)]
 pub struct Collection {
     redis: Redis,
     prefix: String,
@@ -35,12 +36,38 @@ impl Collection {
         let cached = |(what, value, age): (String, Vec<u8>, u64)| match what.as_str() {
             "hit" => Cached::Hit { answer: value, age: age * MILLISECOND },
             "miss" => value.try_into().map_or(Cached::Bypass, Cached::Miss),
-            _ => Cached::Filling,
+            "filling" => Cached::Filling,
+            _ => Cached::Bypass,
         };
         Ok(found.into_iter().map(|found| found.map_or(Cached::Bypass, cached)).collect())
     }
 
-    pub async fn finish(&self, fills: &[(&CacheEntry, &Version, &Fill)]) -> Result<()> {
+    /// Fills come last, so that none outlives a write of the same batch.
+    pub async fn write(&self, writes: &[CacheWrite]) -> Result<()> {
+        let (mut clear, mut invalid, mut fences, mut fills) = (false, vec![], vec![], vec![]);
+        for write in writes {
+            match write {
+                CacheWrite::Clear { .. } => clear = true,
+                CacheWrite::Invalidate { document, .. } => invalid.push(*document),
+                CacheWrite::Begin { document, writer, .. } => {
+                    fences.push((document, ("begin", &writer[..])));
+                }
+                CacheWrite::End { document, writer, finished, .. } => {
+                    let step = if *finished { "finished" } else { "abandoned" };
+                    fences.push((document, (step, &writer[..])));
+                }
+                CacheWrite::Finish { entry, version, fill } => fills.push((entry, version, fill)),
+            }
+        }
+        self.run::<()>("fence", fences).await?;
+        self.invalidate(&invalid).await?;
+        if clear {
+            self.clear().await?;
+        }
+        self.finish(&fills).await
+    }
+
+    async fn finish(&self, fills: &[(&CacheEntry, &Version, &Fill)]) -> Result<()> {
         let operations = fills.iter().map(|&(entry, version, fill)| {
             let none = &[][..];
             let (how, variant, ttl, detail, meta) = match fill {
@@ -68,6 +95,11 @@ impl Collection {
         self.redis.run(redis::cmd("DEL").arg(self.epoch_key())).await
     }
 
+    /// What the keys of this collection, and of no other, start with.
+    pub fn prefix(&self) -> &str {
+        &self.prefix
+    }
+
     fn epoch_key(&self) -> String {
         [&self.prefix, "epoch"].concat()
     }
@@ -80,7 +112,7 @@ impl Collection {
         if operations.is_empty() {
             return Ok(Vec::new());
         }
-        let mut keys = vec![self.epoch_key()];
+        let mut keys = vec![self.epoch_key(), [&self.prefix, "server"].concat()];
         let (documents, arguments): (Vec<_>, Vec<_>) = operations.into_iter().unzip();
         keys.extend(
             documents.into_iter().map(|key: &ShortDigest| self.prefix.clone() + &hex::encode(key)),

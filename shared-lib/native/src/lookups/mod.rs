@@ -1,6 +1,7 @@
 //! Lookups: blooms that follow a table, remembered 404s, and the cache of documents.
 
 mod cache;
+mod clears;
 mod copy;
 mod directory;
 mod follower;
@@ -23,6 +24,7 @@ use weir_core::lookups::{CacheRead, CacheWrite, Cached, Check, Pages, PagesReply
 
 use crate::{Background, Error, Name, Postgres, Redis, Result, grouped::in_groups};
 use cache::Collection;
+use clears::Clears;
 use directory::Directory;
 use follower::Job;
 
@@ -30,6 +32,7 @@ use follower::Job;
 pub struct Lookups {
     redis: Redis,
     directory: Directory,
+    clears: Clears,
     _watchers: Vec<Background>,
 }
 
@@ -38,7 +41,7 @@ impl Lookups {
     pub fn new(redis: Redis, sources: Vec<Postgres>, feed_retention: Duration) -> Self {
         let directory = Directory::new(redis.clone(), feed_retention);
         let watchers = sources.into_iter().enumerate().map(|(at, one)| directory.watch(at, one));
-        Self { redis, _watchers: watchers.collect(), directory }
+        Self { redis, _watchers: watchers.collect(), directory, clears: Clears::default() }
     }
 
     pub fn definition(&self, namespace: &Name, name: &str) -> Result<Definition> {
@@ -71,28 +74,16 @@ impl Lookups {
             if !current && reads.iter().any(|read| read.follows_feed) {
                 return Ok(vec![Cached::Bypass; reads.len()]);
             }
-            self.collection(namespace, &name).read(&Vec::from_iter(&reads)).await
+            let collection = self.collection(namespace, &name);
+            self.clears.before_read(&collection).await?;
+            collection.read(&Vec::from_iter(&reads)).await
         };
         per_name(reads, |read| &read.entry.collection, read).await
     }
 
     pub async fn write_cache(&self, namespace: &Name, writes: Vec<CacheWrite>) -> Vec<Result<()>> {
         let write = |name: Name, writes: Vec<CacheWrite>| async move {
-            let (mut fills, mut invalid) = (Vec::new(), Vec::new());
-            for write in &writes {
-                match write {
-                    CacheWrite::Finish { entry, version, fill } => {
-                        fills.push((entry, version, fill));
-                    }
-                    CacheWrite::Invalidate { document, .. }
-                    | CacheWrite::Begin { document, .. }
-                    | CacheWrite::End { document, .. } => invalid.push(*document),
-                    CacheWrite::Clear { .. } => self.collection(namespace, &name).clear().await?,
-                }
-            }
-            let collection = self.collection(namespace, &name);
-            collection.invalidate(&invalid).await?;
-            collection.finish(&fills).await?;
+            self.clears.write(&self.collection(namespace, &name), &writes).await?;
             Ok(vec![(); writes.len()])
         };
         per_name(writes, CacheWrite::collection, write).await
