@@ -24,6 +24,7 @@ static_resources:
             type.googleapis.com/envoy.extensions.filters.network.http_connection_manager.v3.HttpConnectionManager
           stat_prefix: ingress
           use_remote_address: true
+          stream_idle_timeout: 310s
           upgrade_configs:
           - upgrade_type: websocket
           route_config:
@@ -37,7 +38,12 @@ static_resources:
                   prefix: /
                 route:
                   cluster: application
+                  timeout: 300s
           http_filters:
+          - name: weir-route
+            typed_config:
+              "@type": >-
+                type.googleapis.com/envoy.extensions.filters.http.header_mutation.v3.HeaderMutation
           - name: weir
             typed_config:
               "@type": type.googleapis.com/envoy.extensions.filters.http.wasm.v3.Wasm
@@ -54,6 +60,8 @@ static_resources:
                   environment_variables:
                     host_env_keys:
                     - WEIR_TOKEN
+                    key_values:
+                      WEIR_DETACH: listener
                 configuration:
                   "@type": type.googleapis.com/google.protobuf.StringValue
                   value: |
@@ -93,7 +101,7 @@ static_resources:
                           "id": "integer",
                           "bloom": "items",
                           "cache_missing": "3m",
-                          "cache": { "ttl": "10m", "meta": ["/title", "/price"] }
+                          "cache": { "ttl": "10m", "public": true, "meta": ["/title", "/price"] }
                         }
                       ]
                     }
@@ -109,6 +117,19 @@ static_resources:
           "@type": >-
             type.googleapis.com/envoy.extensions.filters.network.http_connection_manager.v3.HttpConnectionManager
           stat_prefix: weir_detached
+          original_ip_detection_extensions:
+          - name: weir-address
+            typed_config:
+              "@type": >-
+                type.googleapis.com/envoy.extensions.http.original_ip_detection.custom_header.v3.CustomHeaderConfig
+              header_name: x-weir-address
+              allow_extension_to_set_address_as_trusted: true
+          internal_address_config:
+            cidr_ranges:
+            - address_prefix: "0.0.0.0"
+              prefix_len: 0
+            - address_prefix: "::"
+              prefix_len: 0
           generate_request_id: false
           forward_client_cert_details: ALWAYS_FORWARD_ONLY
           server_header_transformation: PASS_THROUGH
@@ -127,8 +148,9 @@ static_resources:
                   prefix: /
                 route:
                   cluster: application
+                  timeout: 300s
           http_filters:
-          - name: envoy.filters.http.header_mutation
+          - name: weir-headers
             typed_config:
               "@type": >-
                 type.googleapis.com/envoy.extensions.filters.http.header_mutation.v3.HeaderMutation
@@ -142,12 +164,79 @@ static_resources:
                       key: x-envoy-max-retries
                       value: "0"
                     append_action: OVERWRITE_IF_EXISTS_OR_ADD
+                - append:
+                    header:
+                      key: x-weir-connection
+                      value: "%CONNECTION_ID%"
+                    append_action: OVERWRITE_IF_EXISTS_OR_ADD
+                - remove: x-weir-address
                 response_mutations:
                 - append:
                     header:
                       key: x-weir-outcome
-                      value: "%UPSTREAM_REQUEST_ATTEMPT_COUNT% %RESPONSE_CODE_DETAILS%"
+                      value: "%UPSTREAM_REQUEST_ATTEMPT_COUNT% %RESPONSE_CODE_DETAILS% %REQ(x-envoy-original-url):8%"
                     append_action: OVERWRITE_IF_EXISTS_OR_ADD
+          - name: weir-restore
+            typed_config:
+              "@type": type.googleapis.com/envoy.extensions.filters.http.lua.v3.Lua
+              default_source_code:
+                inline_string: |
+                  -- Gives a detached request back the headers and metadata that it had in the first listener.
+                  local function parse(word, next_word)
+                    local kind, rest = word:sub(1, 1), word:sub(2)
+                    if kind == 's' then
+                      return (rest:gsub('%%(%x%x)', function(hex) return string.char(tonumber(hex, 16)) end))
+                    elseif kind == 'n' then
+                      return tonumber(rest)
+                    elseif kind == 't' or kind == 'f' then
+                      return kind == 't'
+                    end
+                    local all = {}
+                    for item in next_word do
+                      if item == ']' or item == '}' then return all end
+                      local value = parse(item, next_word)
+                      if kind == '[' then all[#all + 1] = value else all[value] = parse(next_word(), next_word) end
+                    end
+                  end
+
+                  -- An internal redirect comes through here again, on the same connection but without the header.
+                  -- So each connection's latest is kept, in two generations of bounded size.
+                  local recent, older, recent_bytes = {}, {}, 0
+                  local function keep(connection, carried)
+                    if recent_bytes > 8e6 then recent, older, recent_bytes = {}, recent, 0 end
+                    recent_bytes = recent_bytes + #carried - (recent[connection] and #recent[connection] or -100)
+                    recent[connection] = carried
+                  end
+
+                  local function restore(handle)
+                    local headers = handle:headers()
+                    local connection, carried = headers:get('x-weir-connection'), headers:get('x-weir-carried')
+                    if carried then keep(connection, carried) end
+
+                    local next_word = (recent[connection] or older[connection]):gmatch('[^ ]+')
+                    local held_back = parse(next_word(), next_word)
+                    if carried then
+                      for i = 1, #held_back, 2 do headers:remove(held_back[i]) end
+                      for i = 1, #held_back, 2 do headers:add(held_back[i], held_back[i + 1]) end
+                    end
+                    for namespace, fields in pairs(parse(next_word(), next_word)) do
+                      for key, value in pairs(fields) do
+                        handle:streamInfo():dynamicMetadata():set(namespace, key, value)
+                      end
+                    end
+                    -- Changing a header also makes Envoy choose the route again, now with the metadata.
+                    headers:remove('x-weir-connection')
+                    headers:remove('x-weir-carried')
+                  end
+
+                  function envoy_on_request(handle)
+                    -- Envoy would pass the request on after an error. Refused here, the filter routes it as usual.
+                    local restored, reason = pcall(restore, handle)
+                    if not restored then
+                      handle:logErr('weir: cannot restore a detached request: ' .. tostring(reason))
+                      handle:respond({ [':status'] = '503' }, 'cannot restore')
+                    end
+                  end
           - name: envoy.filters.http.router
             typed_config:
               "@type": type.googleapis.com/envoy.extensions.filters.http.router.v3.Router

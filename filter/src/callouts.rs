@@ -2,7 +2,7 @@
 //!
 //! They are sent from the root context, because the SDK drops the reply to a stream that has gone.
 
-use std::{cell::RefCell, collections::BTreeMap};
+use std::{cell::RefCell, collections::BTreeMap, rc::Rc};
 
 use futures_channel::oneshot;
 use weir_core::{
@@ -18,7 +18,6 @@ pub struct Call {
     pub timeout: Micros,
     pub headers: Headers,
     pub body: Vec<u8>,
-    pub trailers: Headers,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -32,12 +31,12 @@ type Reply = oneshot::Sender<Result<Answer, Failure>>;
 
 #[derive(Default)]
 pub struct Callouts {
-    unsent: RefCell<Vec<(Call, Reply)>>,
+    unsent: RefCell<Vec<(Rc<Call>, Reply)>>,
     in_flight: RefCell<BTreeMap<u32, Reply>>,
 }
 
 impl Callouts {
-    pub async fn call(&self, call: Call) -> Result<Answer, Failure> {
+    pub async fn call(&self, call: Rc<Call>) -> Result<Answer, Failure> {
         let (reply, replied) = oneshot::channel();
         self.unsent.borrow_mut().push((call, reply));
         replied.await.unwrap_or(Err(Failure::Reset))

@@ -14,6 +14,7 @@ mod idempotency;
 mod limits;
 mod lookups;
 mod metrics;
+mod redirect;
 mod request;
 mod service;
 mod stream;

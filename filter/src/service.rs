@@ -247,8 +247,7 @@ impl Worker {
             headers.add("authorization", ["Bearer ", token].concat());
         }
         let (cluster, timeout) = (service.cluster.clone(), lane.timeout(service));
-        let call = Call { cluster, timeout, headers, body, trailers: Headers::default() };
-        match self.callouts.call(call).await {
+        match self.callouts.call(Call { cluster, timeout, headers, body }.into()).await {
             Ok(reply) if reply.status == 200 => Ok(reply.body),
             Ok(reply) => {
                 let text = String::from_utf8_lossy(reply.body.get(..300).unwrap_or(&reply.body));

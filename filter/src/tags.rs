@@ -6,7 +6,7 @@ use weir_core::{
     MILLISECOND, Micros,
     lru::Lru,
     tags::{
-        Tags, describe,
+        Tag, Tags, describe,
         registry::{Device, Find},
     },
 };
@@ -30,19 +30,19 @@ pub async fn read<'c>(exchange: &mut Exchange<'c>) -> Tags<'c> {
         tags.add_device(config, &device);
     }
 
-    tags.add_stand_in(config, exchange);
+    tags.add_fallback_address(config, exchange);
 
     for (name, rule) in &config.tags {
         let tag = tags.get(name);
         worker.metrics.count("tag", name, if tag.is_some() { "found" } else { "missing" });
         if let Some(header) = &rule.forward {
             // A claim or a query may hold a line break, which no header can.
-            let tag = tag.filter(|tag| !tag.value.iter().any(u8::is_ascii_control));
-            exchange.set_header(header, tag.map(|tag| &*tag.value));
+            let text = tag.and_then(Tag::text).filter(|it| !it.iter().any(u8::is_ascii_control));
+            exchange.set_header(header, text.as_deref());
         }
     }
     if let Some(http) = exchange.stream.http().filter(|_| !config.tags.is_empty()) {
-        http.set_property("weir.tags", &describe(tags.iter().map(|tag| tag.label())));
+        http.set_property("weir.tags", describe(tags.iter().map(|tag| tag.label())));
     }
     tags
 }

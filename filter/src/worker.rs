@@ -31,6 +31,7 @@ pub struct Worker {
     pub config: Config,
     /// Opens this namespace at the service.
     pub token: Option<String>,
+    pub detach_target: idempotency::DetachTarget,
     pub executor: Executor,
     pub timers: Timers,
     pub callouts: Callouts,
@@ -56,6 +57,7 @@ impl Worker {
     pub fn new(config: Config, random: u128) -> Self {
         Self {
             token: config.service.as_ref().and_then(|s| host::environment_variable(&s.token_env)),
+            detach_target: idempotency::DetachTarget::from_environment(),
             executor: Executor::default(),
             timers: Timers::default(),
             callouts: Callouts::default(),

@@ -36,6 +36,8 @@ spec:
               environment_variables:
                 host_env_keys:
                 - WEIR_TOKEN
+                key_values:
+                  WEIR_DETACH: listener
             configuration:
               "@type": type.googleapis.com/google.protobuf.StringValue
               value: |
@@ -77,3 +79,19 @@ spec:
           type_urls:
           - type.googleapis.com/envoy.extensions.filters.http.wasm.v3.Wasm
           - type.googleapis.com/envoy.extensions.filters.http.rbac.v3.RBAC
+  - applyTo: NETWORK_FILTER
+    match:
+      context: GATEWAY
+      listener:
+        portNumber: 8080
+        filterChain:
+          filter:
+            name: envoy.filters.network.http_connection_manager
+    patch:
+      operation: MERGE
+      value:
+        name: envoy.filters.network.http_connection_manager
+        typed_config:
+          "@type": >-
+            type.googleapis.com/envoy.extensions.filters.network.http_connection_manager.v3.HttpConnectionManager
+          stream_idle_timeout: 3600s

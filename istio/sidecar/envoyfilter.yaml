@@ -34,6 +34,8 @@ spec:
               environment_variables:
                 host_env_keys:
                 - WEIR_TOKEN
+                key_values:
+                  WEIR_DETACH: application
             configuration:
               "@type": type.googleapis.com/google.protobuf.StringValue
               value: |
@@ -122,6 +124,21 @@ spec:
           type_urls:
           - type.googleapis.com/envoy.extensions.filters.http.wasm.v3.Wasm
           - type.googleapis.com/envoy.extensions.filters.http.rbac.v3.RBAC
+  - applyTo: NETWORK_FILTER
+    match:
+      context: SIDECAR_INBOUND
+      listener:
+        filterChain:
+          filter:
+            name: envoy.filters.network.http_connection_manager
+    patch:
+      operation: MERGE
+      value:
+        name: envoy.filters.network.http_connection_manager
+        typed_config:
+          "@type": >-
+            type.googleapis.com/envoy.extensions.filters.network.http_connection_manager.v3.HttpConnectionManager
+          stream_idle_timeout: 3600s
   - applyTo: CLUSTER
     match:
       context: SIDECAR_INBOUND
@@ -155,7 +172,7 @@ spec:
             common_http_protocol_options:
               idle_timeout: 1s
             http_filters:
-            - name: envoy.filters.http.header_mutation
+            - name: weir-headers
               typed_config:
                 "@type": >-
                   type.googleapis.com/envoy.extensions.filters.http.header_mutation.v3.HeaderMutation

@@ -1,6 +1,6 @@
 //! Where tags come from, and which requests a rule matches.
 
-use weir_tests::{Setup, Stack, Value, eventually, json, jwt};
+use weir_tests::{Setup, Stack, Value, eventually, http_filter, json, jwt, tls};
 
 use crate::{in_turn, statuses};
 
@@ -41,13 +41,17 @@ async fn claims_may_be_nested_numbers_or_flags_and_held_to_one_issuer() {
             json!("12345678"),
             json!(true),
             json!(9_007_199_254_740_993_u64),
+            // The bytes of these two doubles are printable, and the same.
+            json!(9_150_696_301_691_524_u64),
+            json!(9_150_696_301_691_525_u64),
+            json!(["a", 1]),
             json!("a\r\nb: c"),
         ] {
             stack.get("/").jwt(json!({ "org": { "id": id } })).await;
         }
         stack.get("/").jwt(json!({ "iss": jwt::OTHER_ISSUER, "org": { "id": "x" } })).await;
     });
-    assert_eq!(seen.await, some(&["12345", "12345678", "true", "", "", ""]));
+    assert_eq!(seen.await, some(&["12345", "12345678", "true", "", "", "", "a,1", "", ""]));
 }
 
 #[tokio::test]
@@ -84,64 +88,67 @@ async fn the_address_is_never_one_that_the_client_wrote() {
 
 #[tokio::test]
 async fn the_mtls_peer_is_a_tag() {
-    const PEER: &str = "spiffe://cluster.local/ns/shop/sa/cart";
-    let directory = tempfile::TempDir::new().unwrap();
-    let [key, certificate] = ["key.pem", "certificate.pem"].map(|name| directory.path().join(name));
-    let openssl = |words: &str| {
-        let mut command = tokio::process::Command::new(weir_tests::tools::tool("openssl"));
-        command.args(words.split(' ')).current_dir(&directory).kill_on_drop(true);
-        command
-    };
-    let make = "req -x509 -newkey ed25519 -nodes -subj /CN=cart -keyout key.pem -out certificate.pem -addext";
-    assert!(
-        openssl(make)
-            .arg(format!("subjectAltName=URI:{PEER}"))
-            .output()
-            .await
-            .unwrap()
-            .status
-            .success()
-    );
-    let ec =
-        "req -x509 -newkey rsa:2048 -nodes -subj /CN=shop -keyout server-key.pem -out server.pem";
-    assert!(openssl(ec).output().await.unwrap().status.success());
+    let certificates = tls::Certificates::new(&["cart"]).await;
+    let socket = certificates.socket();
+    let stack =
+        Setup::new(json!({ "tags": { "caller": { "connection": "peer", "forward": "x-peer" } } }))
+            .envoy(move |envoy| {
+                envoy.listeners()[0]["filter_chains"][0]["transport_socket"] = socket.clone();
+            })
+            .start()
+            .await;
+    certificates.post(stack.address, "cart", &[]).await;
+    assert_eq!(stack.app.received()[0].header("x-peer"), Some(&*tls::peer("cart")));
+}
 
-    let folder = directory.path().to_owned();
-    let tls = json!({
-        "@type": "type.googleapis.com/envoy.extensions.transport_sockets.tls.v3.DownstreamTlsContext",
-        "require_client_certificate": true,
-        "common_tls_context": {
-            "tls_params": { "signature_algorithms": ["ed25519", "rsa_pss_rsae_sha256"] },
-            "tls_certificates": [{
-                "certificate_chain": { "filename": folder.join("server.pem") },
-                "private_key": { "filename": folder.join("server-key.pem") },
-            }],
-            "validation_context": { "trusted_ca": { "filename": certificate } },
-        },
+#[tokio::test]
+async fn tags_come_from_cookies_and_metadata_and_a_forwarded_one_has_no_look_alike() {
+    let tags = json!({
+        "session": { "cookie": "sid", "forward": "x-session" },
+        "plan": { "metadata": ["billing", "account", "plan"], "forward": "x-plan" },
     });
-    let setup =
-        Setup::new(json!({ "tags": { "caller": { "connection": "peer", "forward": "x-peer" } } }));
-    let socket = json!({ "name": "tls", "typed_config": tls });
-    let stack = setup
-        .envoy(move |envoy| {
-            envoy.listeners()[0]["filter_chains"][0]["transport_socket"] = socket.clone();
-        })
-        .start()
-        .await;
+    let metadata =
+        json!([{ "metadata_namespace": "billing", "value": { "account": { "plan": 3 } } }]);
+    let filter = http_filter("set_metadata.v3.Config", json!({ "metadata": metadata }));
+    let setup = Setup::new(json!({ "tags": tags }));
+    let stack = setup.envoy(move |envoy| envoy.filters().insert(0, filter.clone())).start().await;
+    stack.get("/").header("cookie", "a=1; sid=\"%41b\"; xsid=2").header("x_plan", "9").await;
+    let request = &stack.app.received()[0];
+    let seen = ["x-session", "x-plan", "x_plan"].map(|name| request.header(name));
+    assert_eq!(seen, [Some("Ab"), Some("3"), None]);
+}
 
-    std::fs::write(
-        folder.join("request"),
-        "GET / HTTP/1.1\r\nhost: shop\r\nconnection: close\r\n\r\n",
-    )
-    .unwrap();
-    let mut client =
-        openssl(&format!("s_client -quiet -cert certificate.pem -connect {} -key", stack.address));
-    let output = client
-        .arg(key)
-        .stdin(std::fs::File::open(folder.join("request")).unwrap())
-        .stdout(std::process::Stdio::null());
-    output.stderr(std::process::Stdio::null()).status().await.unwrap();
-    assert_eq!(stack.app.received()[0].header("x-peer"), Some(PEER));
+#[tokio::test]
+async fn a_list_matches_by_any_member() {
+    let never = json!({
+        "name": "free", "match": { "tags": { "scope": "free" } }, "cost": 2, "window": { "max": 1, "period": "1s" },
+    });
+    let filter = json!({ "tags": { "scope": { "jwt": "scope" } }, "limits": [never] });
+    let stack = Setup::new(filter).envoy(|envoy| envoy.verify_jwts()).start().await;
+    for (scope, status) in
+        [(json!(["read", "free"]), 429), (json!(["free"]), 429), (json!(["freer"]), 200)]
+    {
+        assert_eq!(stack.get("/").jwt(json!({ "scope": scope })).await.status, status, "{scope}");
+    }
+}
+
+#[tokio::test]
+async fn the_registry_keeps_two_issuers_clients_apart() {
+    let filter = |issuer: &str| {
+        let client = json!({ "jwt": "sub", "issuer": issuer });
+        let device = json!({ "registry": "device", "forward": "x-device" });
+        json!({ "tags": { "client": client, "device": device }, "registry": { "client": "client" } })
+    };
+    let stack = Setup::new(filter(jwt::ISSUER)).envoy(|envoy| envoy.verify_jwts()).start().await;
+    stack.weir("device set d1 --bind 17").await;
+    stack.weir(&format!("device set d2 --bind {}#17", jwt::OTHER_ISSUER)).await;
+    let device_of = async |issuer| {
+        stack.get("/").jwt(json!({ "iss": issuer, "sub": "17" })).await;
+        stack.app.received().pop().unwrap().header("x-device").unwrap_or("none").to_owned()
+    };
+    assert_eq!([device_of(jwt::ISSUER).await, device_of(jwt::OTHER_ISSUER).await], ["d1", "none"]);
+    assert!(stack.reload(filter("*")).await);
+    assert_eq!([device_of(jwt::ISSUER).await, device_of(jwt::OTHER_ISSUER).await], ["none", "d2"]);
 }
 
 #[tokio::test]
@@ -185,7 +192,11 @@ async fn a_rule_matches_on_method_host_path_and_tags_with_exceptions() {
 
 #[tokio::test]
 async fn access_logs_see_tags_and_verdicts_but_no_secret() {
-    let tags = json!({ "device": { "header": "x-device" }, "key": { "header": "x-api-key" } });
+    let tags = json!({
+        "device": { "header": "x-device" },
+        "key": { "header": "x-access-key" },
+        "plan": { "header": "x-plan", "secret": true },
+    });
     let limit = json!({ "name": "all", "window": { "max": 1, "period": "1h" } });
     let format =
         "LOG %FILTER_STATE(wasm.weir.verdict:PLAIN)% %FILTER_STATE(wasm.weir.tags:PLAIN)%\n";
@@ -201,8 +212,14 @@ async fn access_logs_see_tags_and_verdicts_but_no_secret() {
         .start()
         .await;
 
-    in_turn(2, || stack.get("/").header("x-device", "d 1 key=x").header("x-api-key", "hunter2"))
-        .await;
+    in_turn(2, || {
+        stack
+            .get("/")
+            .header("x-device", "d 1 key=x")
+            .header("x-access-key", "hunter2")
+            .header("x-plan", "hunter2")
+    })
+    .await;
     for verdict in ["forwarded", "limit_exceeded"] {
         stack.envoy.process.logs(&format!("LOG {verdict} device=d%201%20key=x key=secret:")).await;
     }

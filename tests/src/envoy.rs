@@ -86,9 +86,29 @@ impl Bootstrap {
         }
     }
 
+    /// Adds a copy of the application's cluster with other hosts.
+    pub fn add_cluster(&mut self, name: &str, hosts: &[SocketAddr]) {
+        let endpoint = |host: &SocketAddr| {
+            let socket = json!({ "address": host.ip(), "port_value": host.port() });
+            json!({ "endpoint": { "address": { "socket_address": socket } } })
+        };
+        let mut cluster = self.clusters()[0].clone();
+        cluster["name"] = name.into();
+        cluster["load_assignment"]["endpoints"][0]["lb_endpoints"] =
+            hosts.iter().map(endpoint).collect();
+        self.clusters().push(cluster);
+    }
+
     pub fn verify_jwts(&mut self) {
         self.filters().insert(0, jwt::filter());
     }
+}
+
+/// One of Envoy's own HTTP filters, such as `cors.v3.Cors`.
+pub fn http_filter(message: &str, mut fields: Value) -> Value {
+    fields["@type"] = format!("type.googleapis.com/envoy.extensions.filters.http.{message}").into();
+    let name = message.split('.').next().unwrap();
+    json!({ "name": format!("envoy.filters.http.{name}"), "typed_config": fields })
 }
 
 pub struct Envoy {

@@ -16,6 +16,7 @@ mod service;
 pub mod shop;
 mod stack;
 pub mod suite;
+pub mod tls;
 pub mod tools;
 pub mod traffic;
 
@@ -23,7 +24,7 @@ use std::time::{Duration, Instant};
 
 pub use app::{App, Received, Reply};
 pub use client::{Call, Client, Response};
-pub use envoy::{Bootstrap, Envoy};
+pub use envoy::{Bootstrap, Envoy, http_filter};
 pub use futures_util::future::join_all;
 pub use postgres::{Postgres, unprivileged};
 pub use process::{Process, free_address};

@@ -14,7 +14,7 @@ use super::{
     http::{self, Http, Side},
 };
 use crate::{
-    request,
+    redirect, request,
     stream::{Event, Flow, Stream},
     worker::Worker,
 };
@@ -53,7 +53,10 @@ impl RootContext for Root {
         begin(self.id);
         let json = self.get_plugin_configuration().unwrap_or_default();
         match (Config::parse(&json), super::random()) {
-            (Ok(config), Some(seed)) => self.worker = Some(Rc::new(Worker::new(config, seed))),
+            (Ok(config), Some(seed)) => {
+                http::keep_for_whole_request(&redirect::property(&config));
+                self.worker = Some(Rc::new(Worker::new(config, seed)));
+            }
             (Err(error), _) => log::error!("weir: the filter JSON is refused: {error}"),
             (_, None) => log::error!("weir: the VM is not allowed to call random_get"),
         }
@@ -129,7 +132,7 @@ impl HttpContext for Filter {
     fn on_http_request_headers(&mut self, _: usize, end: bool) -> Action {
         begin(self.id);
         if let Some((worker, http)) = self.worker.as_ref().zip(Http::of(self.id))
-            && let request = Request::new(http.headers(Side::Request))
+            && let request = Request::new(http.headers(Side::Request), !end)
             && request::is_guarded(&worker.config, &request)
         {
             let stream = self.stream.insert(Stream::new(self.id)).clone();

@@ -112,13 +112,16 @@ impl Http {
     }
 
     /// Access logs find it as `%FILTER_STATE(wasm.NAME:PLAIN)%`.
-    pub fn set_property(&self, name: &str, value: &str) {
-        let _ = hostcalls::set_property(vec![name], Some(value.as_bytes()));
+    pub fn set_property(&self, name: &str, value: impl AsRef<[u8]>) {
+        let _ = hostcalls::set_property(vec![name], Some(value.as_ref()));
+    }
+
+    pub fn number_property(&self, path: &[&str]) -> Option<u64> {
+        self.property(path)?.try_into().ok().map(u64::from_le_bytes)
     }
 
     pub fn attempts(&self) -> Option<u64> {
-        let count = self.property(&["upstream", "request_attempt_count"])?;
-        count.try_into().ok().map(u64::from_le_bytes)
+        self.number_property(&["upstream", "request_attempt_count"])
     }
 
     pub fn connection(&self, fact: ConnectionFact) -> Option<Vec<u8>> {
@@ -133,23 +136,20 @@ impl Http {
         }
     }
 
-    /// A claim that `jwt_authn` verified, as text.
-    pub fn claim(&self, payload: &str, claim: &[String]) -> Option<Vec<u8>> {
-        let mut path = vec!["metadata", "filter_metadata", "envoy.filters.http.jwt_authn", payload];
-        path.extend(claim.iter().map(String::as_str));
-        let value = self.property(&path)?;
-        // Envoy gives a number as the bytes of a double and a boolean as one byte, with no type.
-        let is_text = str::from_utf8(&value).is_ok_and(|text| !text.contains(char::is_control));
-        match (is_text, <[u8; 8]>::try_from(&*value).map(f64::from_le_bytes), &*value) {
-            (true, ..) => Some(value),
-            // From here on a double no longer tells one user from the next.
-            (_, Ok(number), _) => {
-                (number.abs() < 2_f64.powi(53)).then(|| number.to_string().into())
-            }
-            (.., [flag @ (0 | 1)]) => Some((*flag == 1).to_string().into()),
-            _ => Some(value),
-        }
+    pub fn certificate(&self) -> Option<Vec<u8>> {
+        self.property(&["connection", "mtls"]).filter(|is_mutual| is_mutual == &[1])?;
+        let names =
+            ["uri_san_peer_certificate", "subject_peer_certificate", "dns_san_peer_certificate"];
+        let mut names = names.into_iter().chain(["sha256_peer_certificate_digest"]);
+        names.find_map(|name| self.property(&["connection", name]).filter(|it| !it.is_empty()))
     }
+}
+
+/// Makes a property outlast an internal redirect, which starts the filter chain afresh.
+pub fn keep_for_whole_request(property: &str) {
+    // A `DeclarePropertyArguments` message: the name, and the span `DownstreamRequest`.
+    let arguments = [&[0x0a, property.len() as u8], property.as_bytes(), &[0x28, 1]].concat();
+    let _ = hostcalls::call_foreign_function("declare_property", Some(&arguments));
 }
 
 /// Makes the callback that is running pause with no buffering: a headers callback holds the body
@@ -163,10 +163,9 @@ pub fn stop_without_buffering(root: ContextId) {
 }
 
 /// Starts a callout, and gives its token. `None` means that nothing was sent.
-pub fn call(Call { cluster, timeout, headers, body, trailers }: &Call) -> Option<u32> {
+pub fn call(Call { cluster, timeout, headers, body }: &Call) -> Option<u32> {
     let timeout = Duration::from_micros(*timeout);
-    hostcalls::dispatch_http_call(cluster, as_text(headers), Some(body), as_text(trailers), timeout)
-        .ok()
+    hostcalls::dispatch_http_call(cluster, as_text(headers), Some(body), Vec::new(), timeout).ok()
 }
 
 /// The reply that is being delivered. `None` if the callout was reset.

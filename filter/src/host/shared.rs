@@ -37,6 +37,10 @@ pub fn try_lock(key: &str, life: weir_core::Micros) -> bool {
     })
 }
 
+pub fn is_locked(key: &str) -> bool {
+    get(key).try_into().map_or(0, u64::from_le_bytes) > super::now()
+}
+
 /// Makes a lock that is held end after `life`, which may be zero.
 pub fn hold_lock_for(key: &str, life: weir_core::Micros) {
     set(key, &if life == 0 { 0 } else { super::now() + life }.to_le_bytes());

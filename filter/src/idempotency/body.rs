@@ -25,6 +25,17 @@ pub enum Shape {
     Stream,
 }
 
+/// Whether a call that was taken for a stream ends after one message, and so was only slow.
+pub async fn proves_unary(exchange: &Exchange<'_>) -> bool {
+    let Exchange { stream, worker, .. } = exchange;
+    let Some(message) = grpc::first_frame(stream.body().bytes()).map(<[u8]>::len) else {
+        return false;
+    };
+    let more = stream.body_until(|body| body.length > message);
+    worker.timers.within(FIRST_BYTE_TIMEOUT, more).await;
+    stream.body().ended && stream.body().length == message
+}
+
 impl Shape {
     pub fn compared(self, body: &Body) -> &[u8] {
         match self {
@@ -34,11 +45,13 @@ impl Shape {
     }
 }
 
-pub async fn arrive(exchange: &Exchange<'_>, rule: &IdempotencyRule) -> Result<Shape, Refusal> {
+pub async fn arrive(
+    exchange: &Exchange<'_>,
+    rule: &IdempotencyRule,
+    has_key: bool,
+) -> Result<Shape, Refusal> {
     let Exchange { stream, request, worker, .. } = exchange;
-    let most = rule.max_body.0;
-    let too_large =
-        || Reason::BodyTooLarge.because(format!("A keyed request's body is at most {most} bytes."));
+    let (most, too_large) = (rule.max_body.0, || rule.body_too_large());
     let too_slow = || Reason::BodyTimeout.because("The request's body did not arrive in time.");
     if request.headers.number::<u64>("content-length").is_some_and(|length| length > most as u64) {
         return Err(too_large());
@@ -50,7 +63,9 @@ pub async fn arrive(exchange: &Exchange<'_>, rule: &IdempotencyRule) -> Result<S
     let arrival = async {
         let started = stream.body_until(|body| body.started);
         if is_grpc && !rule.key_is_in_body() {
-            if timers.within(STREAM_AFTER, started).await.is_none() {
+            // A key is claimed with its first message, so that is worth a longer wait.
+            let wait = if has_key { FIRST_BYTE_TIMEOUT.min(timeout / 2) } else { STREAM_AFTER };
+            if timers.within(wait, started).await.is_none() {
                 return Some(());
             }
         } else {

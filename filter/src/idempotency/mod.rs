@@ -4,17 +4,20 @@ mod body;
 mod detach;
 mod forgery;
 mod replay;
+mod run;
 mod settle;
 
+pub use detach::Target as DetachTarget;
 pub use forgery::{remove_forged_headers, writes_trusted_headers};
 pub use replay::Replays;
+pub use run::{Running, follow_redirect};
 pub use settle::Settling;
 use weir_core::{
-    MILLISECOND,
+    MILLISECOND, Micros, SECOND,
     config::{IdempotencyRule, OnUnknown},
     digest::Hasher,
     idempotency::{
-        Caller, Claim, Decision, Delivery, Identity, Outcome, RECOVERY_HEADER, Store, header_key,
+        Caller, Claim, Decision, Identity, Outcome, RECOVERY_HEADER, Store, header_key, rule_for,
         trace,
     },
     refusal::{Reason, Refusal},
@@ -25,12 +28,14 @@ use crate::{
     exchange::Exchange,
     host,
     service::{Lane, Unanswered},
-    stream::{Ending, Watch},
+    stream::Watch,
 };
 use body::Shape;
 
 /// The router's retries run below the claim, where nothing could stop a second run.
 const MAX_RETRIES_HEADER: &str = "x-envoy-max-retries";
+/// A claim must not expire while its request runs. Its settlement sets the rule's own `ttl`.
+const MIN_UNSETTLED_TTL: Micros = 24 * 3600 * SECOND;
 
 pub struct Guard<'c> {
     rule: &'c IdempotencyRule,
@@ -46,19 +51,20 @@ struct Keyed {
     identity: Identity,
     claim: Claim,
     shape: Shape,
+    compared_bytes: usize,
 }
 
 impl<'c> Guard<'c> {
     pub fn choose(exchange: &Exchange<'c>, tags: &Tags) -> Option<Self> {
         let Exchange { config, request, .. } = exchange;
-        let rule = config.idempotency.iter().find(|rule| rule.matches.applies(request, tags))?;
+        let rule = rule_for(config, request, tags)?;
         let written = header_key(rule, request);
         let keyless = written == Ok(None) && !rule.key_is_in_body();
         if keyless && !rule.required {
             exchange.worker.metrics.count("idempotency", &rule.name, "unkeyed");
             return None;
         }
-        let caller = Caller::of(&config.namespace, rule, request, tags, exchange);
+        let caller = Caller::of(config, rule, request, tags, exchange);
         let nobody = || Hasher::new("nobody").finish();
         let enforced =
             rule.enforce.includes(|| caller.as_ref().map_or_else(|_| nobody(), |c| c.digest));
@@ -79,26 +85,32 @@ impl<'c> Guard<'c> {
         for rare in [Reason::OutcomeUnknown.name(), "lost"] {
             exchange.worker.metrics.add("idempotency", &self.rule.name, rare, 0);
         }
-        let outcome = if self.enforced {
-            self.enforce(exchange).await.unwrap_or_else(|refusal| {
+        let (metrics, name) = (&exchange.worker.metrics, &self.rule.name);
+        let result =
+            if self.enforced { self.enforce(exchange).await } else { self.observe(exchange).await };
+        match result {
+            Ok(None) => {}
+            Ok(Some(outcome)) => metrics.count("idempotency", name, outcome),
+            Err(_) if !self.enforced => metrics.count("idempotency", name, "would_refuse"),
+            Err(refusal) => {
                 exchange.refuse(&refusal);
-                refusal.reason.name()
-            })
-        } else {
-            self.observe(exchange).await.unwrap_or("would_refuse")
-        };
-        exchange.worker.metrics.count("idempotency", &self.rule.name, outcome);
+                metrics.count("idempotency", name, refusal.reason.name());
+            }
+        }
     }
 
-    async fn enforce(&self, exchange: &mut Exchange<'c>) -> Result<&'static str, Refusal> {
+    /// Gives the outcome to count, unless the request runs: that is counted when it ends.
+    async fn enforce(&self, exchange: &mut Exchange<'c>) -> Result<Option<&'static str>, Refusal> {
         let Some(keyed) = self.identify(exchange).await? else {
             exchange.stream.copy_body(None);
             exchange.forward();
-            return Ok("unkeyed");
+            return Ok(Some("unkeyed"));
         };
         let remembered = exchange.worker.replays.borrow_mut().find(&keyed.claim);
         if let Some(answer) = remembered {
-            return replay::send(exchange, &keyed, &answer).await.map(|()| "replayed_locally");
+            return replay::send(exchange, &keyed, &answer)
+                .await
+                .map(|()| Some("replayed_locally"));
         }
 
         let give_up = host::now() + self.rule.wait.micros();
@@ -106,11 +118,14 @@ impl<'c> Guard<'c> {
         loop {
             match claim(exchange, &keyed.claim).await? {
                 Decision::Won { recovery } => {
-                    return Ok(self.run_once(exchange, keyed, recovery).await);
+                    self.run_once(exchange, keyed, recovery).await;
+                    return Ok(None);
                 }
                 Decision::Replay { answer, expires_in } => {
                     exchange.worker.replays.borrow_mut().keep(&keyed.claim, &answer, expires_in);
-                    return replay::send(exchange, &keyed, &answer).await.map(|()| "replayed");
+                    return replay::send(exchange, &keyed, &answer)
+                        .await
+                        .map(|()| Some("replayed"));
                 }
                 // Asking again keeps the service free of waiting, and one batch serves all who wait.
                 Decision::Running if host::now() < give_up && exchange.stream.is_held() => {
@@ -124,7 +139,7 @@ impl<'c> Guard<'c> {
 
     /// Forwards the request, and works out what enforcing would have done. It waits for nothing,
     /// unless `trace` needs its fingerprint.
-    async fn observe(&self, exchange: &mut Exchange<'c>) -> Result<&'static str, Refusal> {
+    async fn observe(&self, exchange: &mut Exchange<'c>) -> Result<Option<&'static str>, Refusal> {
         exchange.stream.copy_body(Some(self.rule.max_body.0));
         exchange.stream.watch(Watch::Answer(self.rule.max_answer.0));
         if !self.rule.trace {
@@ -137,28 +152,28 @@ impl<'c> Guard<'c> {
             trace::add(exchange.headers_mut(), &keyed.identity);
         }
         exchange.forward();
-        let Some(keyed) = keyed? else { return Ok("unkeyed") };
+        let Some(keyed) = keyed? else { return Ok(Some("unkeyed")) };
         if exchange.config.service.is_none() {
-            return Ok("would_run");
+            return Ok(Some("would_run"));
         }
         match claim(exchange, &keyed.claim).await? {
             Decision::Won { .. } => {
-                let outcome = self.outcome(exchange, &keyed, &exchange.stream.ending().await);
-                settle::later(exchange.worker, keyed.claim, outcome);
-                Ok("would_run")
+                self.running(keyed, false).watch(exchange, self.rule).await;
+                Ok(None)
             }
-            Decision::Replay { .. } | Decision::Running => Ok("would_replay"),
+            Decision::Replay { .. } | Decision::Running => Ok(Some("would_replay")),
             decision => Err(decision.refusal(keyed.claim.key)),
         }
     }
 
     /// Reads the body. `None` for a request that may pass with no key.
     async fn identify(&self, exchange: &Exchange<'c>) -> Result<Option<Keyed>, Refusal> {
-        if self.passes_if_stream && body::arrive(exchange, self.rule).await? == Shape::Stream {
+        let rule = self.rule;
+        if self.passes_if_stream && body::arrive(exchange, rule, false).await? == Shape::Stream {
             return Ok(None);
         }
-        let (rule, caller) = (self.rule, self.caller.as_ref().map_err(Clone::clone)?);
-        let shape = body::arrive(exchange, rule).await?;
+        let caller = self.caller.as_ref().map_err(Clone::clone)?;
+        let shape = body::arrive(exchange, rule, true).await?;
         let identity =
             Identity::of(rule, caller, &exchange.request, shape.compared(&exchange.stream.body()));
         let identity = match identity {
@@ -177,64 +192,40 @@ impl<'c> Guard<'c> {
             owner: exchange.worker.new_owner(),
             store: rule.store,
             deadline: rule.deadline.micros(),
-            ttl: rule.ttl.micros(),
+            ttl: rule.ttl.micros().max(MIN_UNSETTLED_TTL),
             recover: rule.on_unknown == OnUnknown::Forward,
             note: identity.note.clone(),
         };
-        Ok(Some(Keyed { identity, claim, shape }))
+        let compared_bytes = shape.compared(&exchange.stream.body()).len();
+        Ok(Some(Keyed { identity, claim, shape, compared_bytes }))
     }
 
-    /// The claim is ours: send the request, and tell the store how it ended.
-    async fn run_once(
-        &self,
-        exchange: &mut Exchange<'c>,
-        keyed: Keyed,
-        recovery: bool,
-    ) -> &'static str {
-        if !exchange.stream.is_held() {
-            settle::later(exchange.worker, keyed.claim, Some(Outcome::Release));
-            return "released";
-        }
-
+    async fn run_once(&self, exchange: &mut Exchange<'c>, keyed: Keyed, recovery: bool) {
         if recovery {
             exchange.set_header(RECOVERY_HEADER, Some(b"true"));
         }
         if self.rule.trace {
             trace::add(exchange.headers_mut(), &keyed.identity);
         }
-
-        let outcome = match detach::send(exchange, self.rule).await {
-            Some(ending) => {
-                let outcome = self.outcome(exchange, &keyed, &ending);
-                exchange.answer("detached", ending.answer);
-                outcome
-            }
-            None => {
-                exchange.set_header(MAX_RETRIES_HEADER, Some(b"0"));
-                exchange.stream.copy_body(None);
-                exchange.stream.body().take_bytes();
-                exchange.stream.watch(Watch::Answer(self.rule.max_answer.0));
-                exchange.forward();
-                self.outcome(exchange, &keyed, &exchange.stream.ending().await)
-            }
-        };
-        let verdict = match &outcome {
-            None => "lost",
-            Some(Outcome::Release) => "released",
-            Some(Outcome::Complete(_)) if recovery => "recovered",
-            Some(Outcome::Complete(_)) => "ran",
-        };
-        settle::later(exchange.worker, keyed.claim, outcome);
-        verdict
+        let running = self.running(keyed, recovery);
+        if exchange.stream.is_held() {
+            running.send(exchange, self.rule).await;
+        } else {
+            exchange.worker.metrics.count("idempotency", &self.rule.name, "released");
+            running.abandon(exchange.worker);
+        }
     }
 
-    fn outcome(&self, exchange: &Exchange, keyed: &Keyed, ending: &Ending) -> Option<Outcome> {
-        let Ending { delivery, answer, whole } = ending;
-        // gRPC says how a call went only at its end.
-        let unfinished =
-            exchange.request.is_grpc() && answer.status == 200 && answer.grpc_status().is_none();
-        let delivery = if unfinished { Delivery::Lost } else { *delivery };
-        delivery.outcome(self.rule, answer, *whole && keyed.shape == Shape::Whole)
+    fn running(&self, keyed: Keyed, recovery: bool) -> Running {
+        Running {
+            rule: self.rule.name.to_string(),
+            claim: Claim { ttl: self.rule.ttl.micros(), ..keyed.claim },
+            enforced: self.enforced,
+            recovery,
+            is_replayable: keyed.identity.is_replayable,
+            only_message: (keyed.shape == Shape::Stream).then_some(keyed.compared_bytes),
+            may_have_run: false,
+        }
     }
 }
 
@@ -247,7 +238,7 @@ async fn claim(exchange: &Exchange<'_>, claim: &Claim) -> Result<Decision, Unans
     let decision = worker.ask(lane, claim).await;
     if decision == Err(Unanswered::Failed) {
         // It may have landed, or may yet. Left alone, it would turn the retry away as unknown.
-        settle::later(worker, claim.clone(), Some(Outcome::Release));
+        settle::later(worker, claim.clone(), Outcome::Release);
     }
     if worker.config.service.is_none() {
         worker

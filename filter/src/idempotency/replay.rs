@@ -5,17 +5,20 @@ use std::rc::Rc;
 use weir_core::{
     Micros, SECOND,
     digest::Digest,
-    http::{Answer, Headers, grpc},
+    http::{Answer, Headers, encoding, grpc},
     idempotency::{Claim, Decision, REPLAYED_HEADER},
     lru::Lru,
     refusal::Refusal,
 };
 
-use super::{Keyed, body::Shape};
+use super::{
+    Keyed,
+    body::{self, Shape},
+};
 use crate::{
     exchange::Exchange,
     host::{self, http::Side},
-    stream::Watch,
+    stream::{RouteHeaders, Watch},
 };
 
 const KEPT_FOR: Micros = 5 * SECOND;
@@ -52,7 +55,9 @@ pub async fn send(
     stored: &[u8],
 ) -> Result<(), Refusal> {
     let already_ran = || Decision::NotStored.refusal(keyed.claim.key);
-    let answer = Answer::decode(stored).ok().filter(|_| keyed.shape == Shape::Whole);
+    let is_unary = keyed.shape == Shape::Whole || body::proves_unary(exchange).await;
+    let answer = Answer::decode(stored).ok().filter(|_| is_unary);
+    let answer = answer.and_then(|answer| encoding::readable(answer, &exchange.request.headers));
     let mut answer = answer.ok_or_else(already_ran)?;
     answer.headers.set(REPLAYED_HEADER, "true");
     if !exchange.request.is_grpc() || answer.body.is_empty() && answer.status == 200 {
@@ -60,7 +65,7 @@ pub async fn send(
         if exchange.request.is_grpc() {
             answer.headers.append(&answer.trailers);
         }
-        exchange.answer("replayed", answer);
+        exchange.answer("replayed", answer, RouteHeaders::Included);
     } else if exchange.config.grpc_replay && exchange.stream.body().started {
         mirror(exchange, &answer, &already_ran()).await;
     } else {
@@ -82,7 +87,7 @@ async fn mirror(exchange: &mut Exchange<'_>, answer: &Answer, already_ran: &Refu
     headers.set(":path", grpc::MIRROR_PATH);
     headers.append(&Headers::from_iter([
         (grpc::MIRROR_NAMESPACE, namespace),
-        (grpc::MIRROR_PROOF, proof.to_string()),
+        (grpc::MIRROR_PROOF, proof),
     ]));
     let Some(http) = stream.held() else { return };
     http.set_headers(Side::Request, headers);

@@ -18,11 +18,11 @@ const TASK_BYTES: usize = 2048;
 #[derive(Default)]
 pub struct Settling(Cell<usize>);
 
-/// With no outcome, the claim is left to become unknown at its deadline.
-pub fn later(worker: &Rc<Worker>, claim: Claim, outcome: Option<Outcome>) {
-    let Some(mut outcome) = outcome.filter(|_| worker.settling.0.get() < BUDGET_BYTES) else {
+/// With no room left, the claim is left to become unknown at its deadline.
+pub fn later(worker: &Rc<Worker>, claim: Claim, mut outcome: Outcome) {
+    if worker.settling.0.get() >= BUDGET_BYTES {
         return;
-    };
+    }
     let mut bytes = TASK_BYTES;
     if let Outcome::Complete(answer) = &mut outcome {
         answer.take_if(|_| worker.settling.0.get() > BUDGET_BYTES / 2);

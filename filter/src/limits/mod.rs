@@ -5,7 +5,7 @@ mod local;
 use weir_core::{
     config::{LimitHeaders, OnOutage, Percent},
     limits::{self, Charge, Charges, Selection, Verdict},
-    refusal::{Reason, Refusal},
+    refusal::Refusal,
     tags::Tags,
 };
 
@@ -20,22 +20,19 @@ use local::Counters;
 
 type Verdicts = Vec<Option<Verdict>>;
 
-pub async fn charge(exchange: &Exchange<'_>, tags: &Tags<'_>) -> Result<(), Refusal> {
-    let worker = exchange.worker;
-    let Selection { charges, unidentified } =
+pub async fn charge(exchange: &mut Exchange<'_>, tags: &Tags<'_>) -> Result<(), Refusal> {
+    let (worker, progress) = (exchange.worker, &mut exchange.progress);
+    let Selection { mut charges, refusals } =
         limits::select(exchange.config, &exchange.request, tags);
-    for (limit, tag, enforced) in unidentified {
-        worker.metrics.count(
-            "limit",
-            &limit.name,
-            if enforced { "missing_tag" } else { "would_refuse" },
-        );
+    let is_new = |limit: &str| !progress.charged.iter().any(|charged| charged == limit);
+    for (limit, refusal, enforced) in refusals.into_iter().filter(|it| is_new(&it.0.name)) {
+        let outcome = if enforced { refusal.reason.name() } else { "would_refuse" };
+        worker.metrics.count("limit", &limit.name, outcome);
         if enforced {
-            let detail =
-                format!("The request has no `{tag}`, which the limit `{}` needs.", limit.name);
-            return Err(Reason::MissingTag.because(detail));
+            return Err(refusal);
         }
     }
+    charges.retain(|charge| is_new(&charge.limit));
     if charges.is_empty() {
         return Ok(());
     }
@@ -57,9 +54,11 @@ pub async fn charge(exchange: &Exchange<'_>, tags: &Tags<'_>) -> Result<(), Refu
         worker.metrics.count("limit", &charge.limit, outcome);
     }
     if exchange.config.limit_headers != LimitHeaders::None {
-        let headers = limits::headers(exchange.config.limit_headers, &charges, &verdicts);
-        exchange.stream.add_response_headers(&headers);
+        progress.limit_headers =
+            limits::headers(exchange.config.limit_headers, &charges, &verdicts);
+        exchange.stream.set_limit_headers(progress.limit_headers.clone());
     }
+    progress.charged.extend(charges.into_iter().map(|charge| charge.limit));
     refusal.map_or(Ok(()), Err)
 }
 

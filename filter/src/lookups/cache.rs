@@ -2,30 +2,30 @@
 
 use weir_core::{
     MILLISECOND, Micros, SECOND,
-    config::{ConnectionFact, LookupRule, Pointer, Size},
-    digest::{Digest, ShortDigest},
+    config::{LookupRule, Pointer, Size},
+    digest::ShortDigest,
     http::Answer,
     idempotency::Delivery,
     lookups::{
-        CacheEntry, CacheRead, CacheWrite, Cached, Fill, Version,
-        cache_rules::{self, Vary},
+        CacheEntry, CacheRead, CacheWrite, Cached, Destination, Fill, Vary, Version,
+        cache_rules::{self, NotKept},
         document_key, meta,
     },
     refusal::Reason,
-    tags::Proxy,
 };
 
+use super::writes;
 use crate::{
     exchange::Exchange,
     host,
     service::Lane,
-    stream::{Ending, Watch},
+    stream::{Ending, RouteHeaders, Watch},
 };
 
 /// How long a request waits on another's miss before it asks the application itself.
 const MOST_WAIT: Micros = 5 * SECOND;
-/// How long a document may take to arrive when its meta view is wanted.
-const WITHHOLD_TIMEOUT: Micros = 30 * SECOND;
+/// How long a document may take to arrive.
+const DOCUMENT_TIMEOUT: Micros = 30 * SECOND;
 const MISSING_ANSWER_BYTES: usize = 8 << 10;
 
 struct Lookup<'l, 'c> {
@@ -33,9 +33,14 @@ struct Lookup<'l, 'c> {
     rule: &'c LookupRule,
     meta_fields: &'c [Pointer],
     wants_meta: bool,
-    credential: Option<Digest>,
-    /// Only for remembered 404s, which are kept for each mTLS peer too.
-    peer: Vec<u8>,
+    destination: Destination,
+}
+
+enum Found {
+    Hit(Answer),
+    /// This request is to fill the cache, under this version.
+    Miss(Version),
+    Bypass,
 }
 
 pub async fn serve<'c>(exchange: &mut Exchange<'c>, rule: &'c LookupRule, id: &str) {
@@ -43,16 +48,8 @@ pub async fn serve<'c>(exchange: &mut Exchange<'c>, rule: &'c LookupRule, id: &s
     let for_detail =
         meta::request_for_detail(&exchange.request).filter(|_| !meta_fields.is_empty());
     let wants_meta = for_detail.map(|headers| *exchange.headers_mut() = headers).is_some();
-    let credential = cache_rules::credential(&exchange.request, exchange);
-    let peer = remembers_missing(rule).and_then(|_| exchange.connection(ConnectionFact::Peer));
-    let lookup = Lookup {
-        exchange,
-        rule,
-        meta_fields,
-        wants_meta,
-        credential,
-        peer: peer.unwrap_or_default(),
-    };
+    let destination = exchange.destination();
+    let lookup = Lookup { exchange, rule, meta_fields, wants_meta, destination };
 
     let entry = CacheEntry {
         collection: rule.collection().to_string(),
@@ -60,76 +57,94 @@ pub async fn serve<'c>(exchange: &mut Exchange<'c>, rule: &'c LookupRule, id: &s
         variant: lookup.variant(),
     };
     match lookup.read(&entry).await {
-        Ok(answer) => {
+        Found::Hit(answer) => {
             lookup.count(if answer.status == 404 { "remembered_missing" } else { "cache_hit" });
-            exchange.answer("cached", answer);
-        }
-        Err(version) => {
-            lookup.count(if version.is_some() { "cache_miss" } else { "cache_bypass" });
-            let fill = lookup.fetch(version.is_some()).await;
-            if let Some(version) = version {
-                let finish = CacheWrite::Finish { entry, version, fill };
-                // If this is lost, the next request to wait takes over in a few seconds.
-                let _ = exchange.worker.ask(Lane::CacheWrites, &finish).await;
+            let answer = cache_rules::conditional(&exchange.request, answer);
+            exchange.answer("cached", answer, RouteHeaders::Outdated);
+            if exchange.stream.status().await.is_some() && !lookup.kept_its_route() {
+                let refusal = Reason::Unavailable.because("");
+                exchange.stream.amend_reply(Answer { body: Vec::new(), ..refusal.answer(false) });
             }
+        }
+        Found::Miss(version) => {
+            lookup.count("cache_miss");
+            let (worker, fill) = (exchange.worker.clone(), lookup.fetch(true).await);
+            // If this is lost, the next request to wait takes over in a few seconds.
+            exchange.worker.executor.spawn(async move {
+                let _ = worker
+                    .ask(Lane::CacheWrites, &CacheWrite::Finish { entry, version, fill })
+                    .await;
+            });
+        }
+        Found::Bypass => {
+            lookup.count("cache_bypass");
+            lookup.fetch(false).await;
         }
     }
 }
 
-/// With a bloom, the service remembers missing ids itself, and exactly.
-fn remembers_missing(rule: &LookupRule) -> Option<Micros> {
-    rule.cache_missing.filter(|_| rule.bloom.is_none()).map(|ttl| ttl.micros())
-}
-
 impl Lookup<'_, '_> {
-    /// A hit, or else the version to fill under, if the cache is to be filled.
-    async fn read(&self, entry: &CacheEntry) -> Result<Answer, Option<Version>> {
-        let Exchange { worker, request, stream, .. } = self.exchange;
+    async fn read(&self, entry: &CacheEntry) -> Found {
+        let Exchange { worker, config, request, stream, .. } = self.exchange;
+        if cache_rules::bypasses(request) {
+            return Found::Bypass;
+        }
         let read = CacheRead {
             entry: entry.clone(),
             meta: self.wants_meta,
-            missing_variant: remembers_missing(self.rule).map(|_| self.missing_variant()),
+            missing_variant: None,
             follows_feed: self.rule.bloom.is_some(),
         };
         let (give_up, mut pause) = (host::now() + MOST_WAIT, 5 * MILLISECOND);
-        while !cache_rules::bypasses(request) && stream.is_held() && host::now() < give_up {
+        while stream.is_held() && host::now() < give_up && !writes::cache_is_behind(config) {
             match worker.ask(Lane::CacheReads, &read).await {
                 Ok(Cached::Hit { answer, age }) => {
-                    let mut answer = Answer::decode(&answer).map_err(|_| None)?;
-                    let age =
-                        answer.headers.number("age").unwrap_or(0_u64).saturating_add(age / SECOND);
+                    let Ok(mut answer) = Answer::decode(&answer) else { break };
+                    let age = cache_rules::age(&answer.headers).saturating_add(age / SECOND);
+                    if !cache_rules::accepts_age(request, age) {
+                        break;
+                    }
                     answer.headers.set("age", age.to_string());
-                    return cache_rules::accepts_age(request, age).then_some(answer).ok_or(None);
+                    return Found::Hit(answer);
                 }
-                Ok(Cached::Miss(version)) => return Err(Some(version)),
+                Ok(Cached::Miss(version)) => return Found::Miss(version),
                 Ok(Cached::Filling) => worker.timers.sleep(pause).await,
                 Ok(Cached::Bypass) | Err(_) => break,
             }
             pause = (pause * 2).min(40 * MILLISECOND);
         }
-        Err(None)
+        Found::Bypass
     }
 
     /// Forwards the request, cuts the answer down to its meta view if that was asked for, and says
-    /// what to keep.
+    /// what to keep. It says so as soon as it can, because others may be waiting.
     async fn fetch(&self, filling: bool) -> Fill {
         let Exchange { worker, request, stream, .. } = self.exchange;
         if request.method() == "HEAD" || !filling && !self.wants_meta {
             self.exchange.forward();
             return Fill::Abandoned;
         }
-        let kept =
+        let max_bytes =
             self.rule.cache.as_ref().map_or(MISSING_ANSWER_BYTES, |cache| cache.max_answer.0);
-        stream.watch(Watch::Answer(if self.wants_meta { Size::MAX_BODY.0 } else { kept }));
+        stream.watch(Watch::Answer(if self.wants_meta { Size::MAX_BODY.0 } else { max_bytes }));
         self.exchange.forward();
+        if stream.status().await.is_none() {
+            return Fill::Abandoned;
+        }
 
-        let is_document =
-            |head: Answer| head.headers.is_json() && !head.headers.has("content-encoding");
-        let rewrites = stream.status().await == Some(200)
-            && self.wants_meta
-            && is_document(stream.head())
+        let head = stream.head();
+        let ttl = if filling && self.kept_its_route() { self.lifetime(&head) } else { None };
+        let rewrites = self.wants_meta
+            && head.status == 200
+            && head.headers.is_json()
+            && !head.headers.has("content-encoding")
             && stream.withhold_response();
-        let ending = worker.timers.within(WITHHOLD_TIMEOUT, stream.ending()).await;
+        if !rewrites && ttl.is_none() {
+            return Fill::Uncacheable;
+        }
+        let whole =
+            async { if stream.overflows().await { None } else { Some(stream.ending().await) } };
+        let ending = worker.timers.within(DOCUMENT_TIMEOUT, whole).await.flatten();
         let Some(Ending { delivery: Delivery::Answered { .. }, answer, whole: true }) = ending
         else {
             if rewrites {
@@ -138,53 +153,70 @@ impl Lookup<'_, '_> {
                 let Answer { status, headers, body, .. } = refusal.answer(false);
                 stream.replace_response(|http| http.reply(status, &headers, &body));
             }
-            let arrived = ending.is_some_and(|ending| ending.answer.status != 0);
-            return if arrived { Fill::Uncacheable } else { Fill::Abandoned };
+            return Fill::Uncacheable;
         };
-        let view = (answer.status == 200 && !self.meta_fields.is_empty())
-            .then(|| meta::view(&answer, self.meta_fields))
-            .flatten();
+        let view = match answer.status {
+            _ if self.meta_fields.is_empty() => None,
+            200 => meta::view(&answer, self.meta_fields),
+            _ => Some(answer.clone()),
+        };
         if rewrites {
             stream.rewrite_response(view.as_ref().unwrap_or(&answer));
         }
-        self.fill(&answer, view, kept).unwrap_or(Fill::Uncacheable)
-    }
-
-    fn fill(&self, answer: &Answer, view: Option<Answer>, most_bytes: usize) -> Option<Fill> {
-        let is_missing = cache_rules::may_remember_missing(answer);
-        let ttl = if is_missing {
-            remembers_missing(self.rule)?
-        } else {
-            let most = self.rule.cache.as_ref()?.ttl.micros();
-            cache_rules::lifetime(answer, self.credential.is_some(), most, host::wall_time())?
-        };
-        (answer.body.len() <= most_bytes && self.with_vary(|vary| vary.learn(answer))).then(|| {
-            Fill::Store {
-                variant: if is_missing { self.missing_variant() } else { self.variant() },
+        match ttl.filter(|_| answer.body.len() <= max_bytes) {
+            Some(ttl) => Fill::Store {
+                variant: self.variant(),
                 ttl,
                 detail: answer.encode(),
                 meta: view.map(|view| view.encode()),
-            }
-        })
+            },
+            None => Fill::Uncacheable,
+        }
     }
 
-    /// Callers with a credential see only what was marked public in an answer to such a caller.
+    /// An earlier filter may have made Envoy forget the route. Envoy goes on naming the old one
+    /// until something asks for it, as a response does.
+    fn kept_its_route(&self) -> bool {
+        let Exchange { worker, .. } = self.exchange;
+        let kept = matches!(self.destination, Destination::Unknown(_))
+            || self
+                .exchange
+                .route_names()
+                .is_some_and(|now| self.destination == Destination::Named(now));
+        if !kept {
+            worker.lookups.routes_change.set(true);
+            worker.warn("route", || {
+                "a request changed its route, so only identical requests share documents from now \
+                 on; put the `weir-route` filter from `weir render` directly before Weir"
+                    .to_owned()
+            });
+        }
+        kept
+    }
+
+    /// How long an answer with this head may be kept.
+    fn lifetime(&self, head: &Answer) -> Option<Micros> {
+        let rule = self.rule;
+        let max = match head.status {
+            200 if head.headers.is_json() => rule.cache.as_ref()?.ttl,
+            // With a bloom, the service remembers missing ids itself, and exactly.
+            404 if rule.bloom.is_none() => rule.cache_missing?,
+            _ => return None,
+        };
+        let ttl = cache_rules::lifetime(head, rule.is_public(), max.micros(), host::wall_time());
+        if ttl == Err(NotKept::NotPublic) {
+            self.count("not_public");
+        }
+        ttl.ok().filter(|_| self.with_vary(|vary| vary.learn(head)))
+    }
+
     fn variant(&self) -> ShortDigest {
-        let fields: String = self.meta_fields.iter().map(|field| format!("{field}\n")).collect();
-        let scope = [b"document", &[u8::from(self.credential.is_some())][..], fields.as_bytes()];
-        self.with_vary(|vary| vary.variant(&self.exchange.request, &scope))
-    }
-
-    fn missing_variant(&self) -> ShortDigest {
-        let credential = self.credential.as_ref().map_or(&[][..], |digest| &digest.0);
-        self.with_vary(|vary| {
-            vary.variant(&self.exchange.request, &[b"missing", credential, &self.peer])
-        })
+        self.with_vary(|vary| vary.variant(&self.exchange.request, &self.destination))
     }
 
     fn with_vary<T>(&self, act: impl FnOnce(&mut Vary) -> T) -> T {
         let mut by_rule = self.exchange.worker.lookups.vary.borrow_mut();
-        let new = || Vary::new(self.exchange.config);
+        let new = || Vary::new(self.exchange.config, self.rule);
         act(by_rule.entry(self.rule.name.to_string()).or_insert_with(new))
     }
 

@@ -4,21 +4,29 @@ mod bloom;
 mod cache;
 mod writes;
 
-use std::{cell::RefCell, collections::BTreeMap};
+use std::{
+    cell::{Cell, RefCell},
+    collections::BTreeMap,
+};
 
 use weir_core::{
     MILLISECOND, Micros, SECOND,
     config::{IdSource, LookupRule},
     digest::{Hasher, ShortDigest},
     http::{Answer, Headers, grpc},
-    lookups::{self, Check, Presence, cache_rules::Vary},
+    lookups::{self, Check, Presence, Vary},
     lru::Lru,
     refusal::Reason,
     tags::Tags,
 };
 pub use writes::Writes;
 
-use crate::{exchange::Exchange, host, service::Lane, stream::Watch};
+use crate::{
+    exchange::Exchange,
+    host,
+    service::Lane,
+    stream::{RouteHeaders, Watch},
+};
 use bloom::{Local, LocalState};
 
 /// A request that names one id is small, and comes at once. Any other passes.
@@ -36,12 +44,15 @@ pub struct Memory {
     suspects: RefCell<Lru<ShortDigest, ()>>,
     /// By rule.
     vary: RefCell<BTreeMap<String, Vary>>,
+    backlog: writes::Backlog,
+    /// A request has taken another route than the one that Envoy had named to the filter.
+    pub routes_change: Cell<bool>,
 }
 
 impl Default for Memory {
     fn default() -> Self {
-        let (copies, vary) = Default::default();
-        Self { copies, suspects: Lru::new(SUSPECTS_BYTES).into(), vary }
+        let (copies, vary, backlog, routes_change) = Default::default();
+        Self { copies, suspects: Lru::new(SUSPECTS_BYTES).into(), vary, backlog, routes_change }
     }
 }
 
@@ -174,7 +185,7 @@ impl<'c> Guard<'c> {
                 Answer::new(404, headers, own.body.clone().into_bytes())
             }
         };
-        exchange.answer(Reason::NotFound.name(), answer);
+        exchange.answer(Reason::NotFound.name(), answer, RouteHeaders::Missing);
     }
 
     fn digest(&self, id: &str) -> weir_core::digest::Digest {

@@ -24,6 +24,8 @@ pub struct Body {
     bytes: Vec<u8>,
     pub overflow: Option<Overflow>,
     pub trailers: Headers,
+    /// Of all that has passed, copied or not.
+    pub length: usize,
     /// Whether Envoy has delivered any of it.
     pub started: bool,
     pub ended: bool,
@@ -40,7 +42,7 @@ impl Body {
     }
 
     pub(super) fn add(&mut self, length: usize, read: impl FnOnce() -> Vec<u8>) {
-        self.started = true;
+        (self.started, self.length) = (true, self.length.saturating_add(length));
         let Some(limit) = self.limit.filter(|_| self.overflow.is_none()) else { return };
         if self.bytes.len().saturating_add(length) > limit {
             self.overflow = Some(Overflow::OwnLimit);

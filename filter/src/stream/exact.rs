@@ -1,36 +1,52 @@
-//! The headers of a local reply that must arrive exactly.
+//! A local reply that must arrive exactly.
 //!
-//! Envoy would add the route's headers a second time, and make up a type or a gRPC status. So they
-//! are put in place as the reply passes back through the filter.
+//! Envoy adds the route's headers to a local reply, makes up a type or a gRPC status, and lets
+//! `local_reply_config` rewrite all of it. So the filter sends a placeholder, and puts the answer in
+//! its place as it passes back through the filter.
 
-use weir_core::http::Headers;
+use weir_core::http::{Answer, Headers};
 
 use crate::host::http::{Http, Side};
 
+/// These describe the stored document, and a route can only give defaults for them.
+const DESCRIBE: [&str; 8] =
+    ["age", "cache-control", "date", "etag", "expires", "last-modified", "server", "vary"];
+
+/// Whether an answer already has the headers that its route adds.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum RouteHeaders {
+    Included,
+    /// It has those made for another request, which may name that request or its user.
+    Outdated,
+    Missing,
+}
+
 pub struct Exact {
-    pub headers: Headers,
-    pub is_grpc: bool,
+    pub answer: Answer,
+    pub route_headers: RouteHeaders,
 }
 
 impl Exact {
-    /// One by one, which costs less than reading Envoy's headers and writing them all back.
-    pub fn put_in_place(&self, http: &Http) {
-        let made_up: &[&str] = if self.is_grpc {
-            &["content-type", "grpc-status", "grpc-message"]
-        } else {
-            &["content-type"]
-        };
-        for name in made_up.iter().filter(|name| !self.headers.has(name)) {
-            http.set_header(Side::Response, name, None);
+    pub fn put_headers_in_place(&self, http: &Http) {
+        let Answer { status, headers: own, body, .. } = &self.answer;
+        let mut headers = Headers::from_iter([(":status", itoa::Buffer::new().format(*status))]);
+        if !matches!(status, 204 | 304) && !own.has("grpc-status") {
+            headers.add("content-length", itoa::Buffer::new().format(body.len()));
         }
-        let mut written = Vec::with_capacity(self.headers.iter().len());
-        for (name, value) in self.headers.iter() {
-            if written.contains(&name) {
-                http.add_header(Side::Response, name, value);
-            } else {
-                http.set_header(Side::Response, name, Some(value));
-                written.push(name);
-            }
+        headers.append(own);
+        if self.route_headers != RouteHeaders::Included {
+            let mut fresh = http.headers(Side::Response);
+            fresh.retain(|name| match self.route_headers {
+                RouteHeaders::Missing => !headers.has(name) && !is_made_up(name),
+                _ => own.all(name).count() == 1 && !is_made_up(name) && !DESCRIBE.contains(&name),
+            });
+            headers.retain(|name| !fresh.has(name));
+            headers.append(&fresh);
         }
+        http.set_headers(Side::Response, &headers);
     }
+}
+
+fn is_made_up(name: &str) -> bool {
+    name.starts_with("content-") || name.starts_with("grpc-")
 }

@@ -11,6 +11,7 @@ mod response;
 use std::{cell::RefCell, future::poll_fn, rc::Rc, task::Poll};
 
 pub use body::{Body, Overflow};
+pub use exact::RouteHeaders;
 pub use response::{Ending, Watch};
 
 use crate::host::{
@@ -89,6 +90,13 @@ impl Stream {
     /// `None` once the stream is over.
     pub fn http(&self) -> Option<Http> {
         if self.state.borrow().closed { None } else { Http::of(self.id) }
+    }
+
+    /// For the callback that ends the stream, when [`Self::http`] no longer gives it.
+    pub fn set_last_property(&self, name: &str, value: &[u8]) {
+        if self.state.borrow().in_callback.is_some() {
+            Http::of(self.id).inspect(|http| http.set_property(name, value));
+        }
     }
 
     /// It needs no waker, because the task is polled after each of its stream's events.

@@ -2,9 +2,9 @@
 
 use std::cell::RefMut;
 
-use weir_core::http::Answer;
+use weir_core::http::{Answer, Headers};
 
-use super::{Body, Event, Flow, Stream, exact::Exact};
+use super::{Body, Event, Flow, RouteHeaders, Stream, exact::Exact};
 use crate::host::http::{Http, Side};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -114,6 +114,11 @@ impl Stream {
         .await
     }
 
+    /// Whether the request was let through, and not answered here.
+    pub fn was_forwarded(&self) -> bool {
+        !matches!(self.state.borrow().request.gate, Gate::Held | Gate::Answered)
+    }
+
     pub fn forward(&self) {
         let Some(http) = self.held() else { return };
         let mut state = self.state.borrow_mut();
@@ -139,12 +144,12 @@ impl Stream {
         }
     }
 
-    /// Answers with headers that must arrive exactly.
-    pub fn reply_exactly(&self, mut answer: Answer, is_grpc: bool) {
+    pub fn reply_exactly(&self, answer: Answer, route_headers: RouteHeaders) {
         if self.is_held() {
-            let headers = std::mem::take(&mut answer.headers);
-            self.state.borrow_mut().response.exact = Some(Exact { headers, is_grpc });
-            self.reply(&answer);
+            // Only a reply that has a body gets a body callback.
+            let placeholder = vec![b'-'; answer.body.len().min(1)];
+            self.reply(&Answer::new(answer.status, Headers::default(), placeholder));
+            self.state.borrow_mut().response.exact = Some(Exact { answer, route_headers });
         }
     }
 }

@@ -8,6 +8,7 @@
 pub mod breaker;
 pub mod config;
 pub mod digest;
+pub mod fit;
 pub mod http;
 pub mod idempotency;
 pub mod limits;

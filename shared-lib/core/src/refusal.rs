@@ -13,6 +13,7 @@ pub enum Reason {
     LimitExceeded,
     CostTooHigh,
     MissingTag,
+    MalformedTag,
     MissingKey,
     MalformedKey,
     BodyTooLarge,
@@ -26,6 +27,7 @@ pub enum Reason {
     Overloaded,
     Unavailable,
     NoAnswer,
+    ReservedPath,
 }
 
 impl Reason {
@@ -36,6 +38,7 @@ impl Reason {
             Self::LimitExceeded => ("limit_exceeded", 429, ResourceExhausted, "Too many requests"),
             Self::CostTooHigh => ("cost_too_high", 429, ResourceExhausted, "Cost too high"),
             Self::MissingTag => ("missing_tag", 400, InvalidArgument, "Unidentified request"),
+            Self::MalformedTag => ("malformed_tag", 400, InvalidArgument, "Unclear request"),
             Self::MissingKey => ("missing_key", 400, InvalidArgument, "Idempotency key missing"),
             Self::MalformedKey => ("malformed_key", 400, InvalidArgument, "Malformed key"),
             Self::BodyTooLarge => ("body_too_large", 413, ResourceExhausted, "Body too large"),
@@ -49,6 +52,7 @@ impl Reason {
             Self::Overloaded => ("overloaded", 503, Unavailable, "Overloaded"),
             Self::Unavailable => ("unavailable", 503, Unavailable, "Service unavailable"),
             Self::NoAnswer => ("no_answer", 502, Unavailable, "No answer from the application"),
+            Self::ReservedPath => ("reserved_path", 403, PermissionDenied, "Reserved path"),
         }
     }
 
@@ -112,6 +116,10 @@ impl Refusal {
         };
         if let Some(wait) = self.retry_after {
             answer.headers.add("retry-after", wait.div_ceil(SECOND).max(1).to_string());
+        }
+        if status == 429 {
+            // Without it, a calling Envoy whose policy retries 429 would spend the wait at once.
+            answer.headers.add("x-envoy-ratelimited", "true");
         }
         answer
     }

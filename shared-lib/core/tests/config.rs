@@ -67,6 +67,20 @@ fn each_mistake_is_named_with_its_path() {
             json!("/"),
             "limits[0].match.except[0].paht: unknown field",
         ),
+        (
+            "/limits/0/match/tags",
+            json!({ "address": "10.0.0.0/88" }),
+            "limits[0].match.tags.address: expected a range",
+        ),
+        (
+            "/limits/0/match/except/0/tags",
+            json!({ "address": "10.0.0/8" }),
+            "limits[0].match: expected an address or a range",
+        ),
+        ("/registry", json!({ "client": "user" }), "tags.user: expected `issuer` beside `jwt`"),
+        ("/tags/plan", json!({ "metadata": ["a"] }), "tags.plan: expected `metadata` to be"),
+        ("/ipv6_prefix", json!(129), "ipv6_prefix: expected 1 to 128"),
+        ("/idempotency/0/credential", json!(["sid"]), "idempotency[0].credential: expected a tag"),
         ("/limits/1/name", json!("a"), "limits[1].name: expected a name of its own"),
         ("/limits/1/window/max", json!(10_001), "limits[1]: expected a window of at most 10000"),
         ("/idempotency/0/caller", json!([]), "idempotency[0].caller: expected at least one tag"),
@@ -103,4 +117,16 @@ fn broken_json_is_refused_with_its_line() {
             "{json}"
         );
     }
+}
+
+#[test]
+fn advice_names_a_forgeable_caller_and_a_cache_that_may_keep_nothing() {
+    let mut config = valid();
+    config["tags"]["name"] = json!({ "header": "x-name" });
+    let rule = |caller| json!({ "name": caller, "caller": [caller], "detach": { "cluster": "a" } });
+    config["idempotency"] = json!([rule("user"), rule("name"), rule("address")]);
+    config["lookups"][0]["cache"] = json!({ "ttl": "1m" });
+    let advice = Config::parse(config.to_string().as_bytes()).unwrap().advice();
+    let paths: Vec<_> = advice.iter().map(|text| text.split(':').next().unwrap()).collect();
+    assert_eq!(paths, ["idempotency[1].caller", "idempotency[2].caller", "lookups[0]"]);
 }

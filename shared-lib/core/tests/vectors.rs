@@ -52,8 +52,10 @@ const BODIES: [(&str, &[u8]); 5] = [
 struct Ann;
 
 impl Proxy for Ann {
-    fn claim(&self, path: &[String]) -> Option<Vec<u8>> {
-        Some(if path == ["iss"] { "https://issuer.example" } else { "ann" }.into())
+    fn metadata(&self, path: &[&str]) -> Option<serde_json::Value> {
+        let claims = serde_json::json!({ "iss": "https://issuer.example", "sub": "ann" });
+        let tokens = serde_json::json!({ "payload": claims });
+        path[1..].iter().try_fold(&tokens, |value, step| value.get(step)).cloned()
     }
 
     fn connection(&self, _: ConnectionFact) -> Option<Vec<u8>> {
@@ -62,14 +64,17 @@ impl Proxy for Ann {
 }
 
 fn request(content_type: &str) -> Request {
-    Request::new(Headers::from_iter([
-        (":method", "POST"),
-        (":authority", "Shop.example:443"),
-        (":path", "/orders/%37?b=2&a=1"),
-        ("content-type", content_type),
-        ("idempotency-key", "\"k\""),
-        ("x-app", "cart"),
-    ]))
+    Request::new(
+        Headers::from_iter([
+            (":method", "POST"),
+            (":authority", "Shop.example:443"),
+            (":path", "/orders/%37?b=2&a=1"),
+            ("content-type", content_type),
+            ("idempotency-key", "\"k\""),
+            ("x-app", "cart"),
+        ]),
+        true,
+    )
 }
 
 fn check(pinned: &str, lines: &[String]) {
@@ -84,7 +89,7 @@ fn keys_and_fingerprints() {
     {
         let request = request(content_type);
         let tags = Tags::read(&config, &request, &Ann);
-        let caller = Caller::of("shop", rule, &request, &tags, &Ann).unwrap();
+        let caller = Caller::of(&config, rule, &request, &tags, &Ann).unwrap();
         if let Ok(Identity { key, fingerprint, credential, .. }) =
             Identity::of(rule, &caller, &request, body)
         {

@@ -58,6 +58,7 @@ async fn every_mistake_in_a_hand_written_envoy_is_named() {
         envoy.clusters().push(straight);
         envoy.filters().insert(1, jwt::filter());
         envoy.manager()["use_remote_address"] = false.into();
+        envoy.manager()["stream_idle_timeout"] = "0s".into();
     });
     let stack = setup.start().await;
     assert_eq!(
@@ -67,6 +68,7 @@ async fn every_mistake_in_a_hand_written_envoy_is_named() {
             "warning failure_policy",
             "problem service",
             "warning token",
+            "problem idle_timeout",
             "problem detach",
             "problem grpc_replay",
             "problem authn",
@@ -105,4 +107,27 @@ async fn a_module_that_istio_could_not_fetch_is_named() {
     let stack = setup.start().await;
     let found = faults(&format!("--envoy {}", stack.envoy.admin.address)).await;
     assert_eq!(found, ["problem module", "problem filter"]);
+}
+
+#[tokio::test]
+async fn what_a_detached_request_lacks_and_unsafe_retries_are_named() {
+    let rule = json!({ "name": "all", "caller": ["user"], "detach": { "cluster": "detached" }, "route_retries": true });
+    let cache = json!({ "name": "items", "match": { "path": "/{id}" }, "id": "text", "cache": { "ttl": "1m" } });
+    for (format, expected) in [
+        ("%FILTER_STATE(user:PLAIN)%", "problem detach"),
+        ("%START_TIME(%Y-%m)% %DOWNSTREAM_PEER_URI_SAN% %REQ(a)%", "warning detach"),
+    ] {
+        let setup = Setup::new(json!({ "idempotency": [rule], "lookups": [cache] })).envoy(move |envoy| {
+            envoy.edit_routes(|routes| {
+                routes[0] = json!({
+                    "match": { "prefix": "/" },
+                    "route": { "cluster": "application", "retry_policy": { "retry_on": "connect-failure,5xx" } },
+                    "request_headers_to_add": [{ "header": { "key": "x-user", "value": format } }],
+                });
+            });
+        });
+        let stack = setup.start().await;
+        let found = faults(&format!("--envoy {}", stack.envoy.admin.address)).await;
+        assert_eq!(found, [expected, "problem retries", "warning route_names"]);
+    }
 }

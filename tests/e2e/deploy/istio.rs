@@ -62,12 +62,12 @@ async fn only_the_applications_own_answers_are_stored(mesh: &Mesh) {
     let before = mesh.app.runs();
     // Neither the route's retry policy, nor the client, nor the answer can make it run again.
     let failing = || {
-        let call = order(mesh, "failing").header("x-reply-status", "503");
+        let call = order(mesh, "failing").header("x-reply-status", "500");
         let call = call.header("x-envoy-retry-on", "5xx").header("x-envoy-max-retries", "3");
         call.header("x-reply-header", "x-weir-outcome: 0 no_healthy_upstream")
     };
-    assert_eq!(failing().await.outcome(), "503");
-    eventually("it is replayed", async || failing().await.outcome() == "503 replayed").await;
+    assert_eq!(failing().await.outcome(), "500");
+    eventually("it is replayed", async || failing().await.outcome() == "500 replayed").await;
 
     let reset = || order(mesh, "reset").header("x-reply-reset", "true");
     assert_eq!(reset().await.outcome(), "503");

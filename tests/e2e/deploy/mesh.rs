@@ -68,6 +68,7 @@ struct Proxy {
     routes: Vec<Value>,
     clusters: Vec<Value>,
     added_listeners: Vec<Value>,
+    idle_timeout: Value,
     directory: TempDir,
 }
 
@@ -95,6 +96,7 @@ impl Proxy {
             routes: vec![json!({ "name": "default", "match": { "prefix": "/" }, "route": route })],
             clusters: vec![application, cluster(SERVICE, service, http2)],
             added_listeners: Vec::new(),
+            idle_timeout: "0s".into(),
             directory: TempDir::new().unwrap(),
         }
     }
@@ -143,6 +145,9 @@ impl Proxy {
                 rds["config_source"] = self.source(&rds["route_config_name"]);
                 self.added_listeners.push(value);
             }
+            ["NETWORK_FILTER", "MERGE"] => {
+                self.idle_timeout = value["typed_config"]["stream_idle_timeout"].clone();
+            }
             ["CLUSTER", "ADD"] => self.clusters.push(value),
             ["HTTP_ROUTE", "INSERT_FIRST"] => self.routes.insert(0, value),
             other => panic!("unexpected patch {other:?}"),
@@ -157,7 +162,7 @@ impl Proxy {
             "stat_prefix": "mesh",
             "use_remote_address": self.role == Role::Gateway,
             "normalize_path": true,
-            "stream_idle_timeout": "0s",
+            "stream_idle_timeout": self.idle_timeout,
             // In place of the header that mTLS would add.
             "forward_client_cert_details": "ALWAYS_FORWARD_ONLY",
             "http_filters": self.filters,

@@ -1,7 +1,7 @@
 //! Envoy takes a new config, or drains, with requests in its hands.
 
 use weir_tests::{
-    Stack, eventually,
+    Setup, Stack, eventually,
     traffic::{Allowances, Traffic},
 };
 
@@ -53,4 +53,19 @@ async fn a_draining_envoy_finishes_its_requests_and_stores_their_answers() {
     stack.envoy.restart().await;
     eventually("it is replayed", async || order(&stack, "running").await.is_replay()).await;
     traffic.judge_with(Allowances { envoy_ends: true, ..Allowances::default() }).await;
+}
+
+#[tokio::test]
+async fn the_idle_timeout_ends_a_request_that_the_filter_does_not() {
+    let mut filter = filter();
+    filter["service"]["timeout"] = "1m".into();
+    let setup = Setup::new(filter).postgres().envoy(|envoy| {
+        assert_eq!(envoy.manager()["stream_idle_timeout"], "310s", "every rendered config has one");
+        envoy.manager()["stream_idle_timeout"] = "1s".into();
+    });
+    let stack = setup.start().await;
+    stack.service.process.freeze();
+    assert_eq!(order(&stack, "k").await.text(), "stream timeout");
+    stack.service.process.thaw();
+    ends_with_one_run(&stack, "k").await;
 }

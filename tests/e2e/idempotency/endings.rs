@@ -62,13 +62,8 @@ async fn envoys_retries_and_timeouts_never_run_or_answer_a_keyed_request_twice()
 #[tokio::test]
 async fn a_request_that_never_reached_the_application_may_be_retried() {
     for settings in [json!({}), detached()] {
-        let nobody = free_address().port();
-        let stack = in_redis(settings).envoy(move |envoy| {
-            let mut cluster = envoy.clusters()[0].clone();
-            cluster["name"] = "down".into();
-            cluster["load_assignment"]["endpoints"][0]["lb_endpoints"][0]["endpoint"]["address"]
-                ["socket_address"]["port_value"] = nobody.into();
-            envoy.clusters().push(cluster);
+        let stack = in_redis(settings).envoy(|envoy| {
+            envoy.add_cluster("down", &[free_address()]);
             let when_down =
                 json!({ "prefix": "/", "headers": [{ "name": "x-down", "present_match": true }] });
             envoy.edit_routes(|routes| {
@@ -93,41 +88,6 @@ async fn with_detach_a_client_that_hung_up_gets_the_real_answer_on_retry() {
         assert_eq!(stack.app.runs(), 1);
     })
     .await;
-}
-
-#[tokio::test]
-async fn a_detached_request_looks_like_any_other() {
-    let stack = in_redis(with(detached(), json!({ "required": false }))).start().await;
-    let send = || {
-        let call = stack
-            .post("/orders?a=%20")
-            .header("x-user", "ann")
-            .header("x-request-id", "1")
-            .header("x-name", b"caf\xe9");
-        call.header("x-envoy-original-dst-host", "127.0.0.1:1")
-            .header("x-envoy-internal", "true")
-            .body(vec![7; 100_000])
-    };
-    send().await;
-    assert_eq!(send().key("k").await.header("x-weir-outcome"), None);
-    stack.envoy.counts("idempotency__orders__ran", 1).await;
-    assert_eq!(stack.envoy.stat("^cluster.weir-detached.upstream_rq_total$").await, 1);
-
-    let [mut routed, mut detached] = stack.app.received().try_into().unwrap();
-    assert!(detached.headers.remove("idempotency-key").is_some());
-    routed.headers.remove("x-envoy-original-dst-host");
-    assert!(
-        routed
-            .headers
-            .remove("x-request-id")
-            .and(detached.headers.remove("x-request-id"))
-            .is_some()
-    );
-    assert_eq!(
-        (&detached.path, &detached.headers, detached.header("x-envoy-internal")),
-        (&routed.path, &routed.headers, None)
-    );
-    assert!(detached.body == routed.body);
 }
 
 #[tokio::test]

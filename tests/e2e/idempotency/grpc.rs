@@ -35,12 +35,14 @@ async fn a_unary_call_is_replayed_with_its_message_and_metadata() {
         assert_eq!(metadata, ["7", "true", "0"]);
     }
     assert_eq!(stack.app.runs(), 1);
-    // The route is open to clients, but the service mirrors only for the filter.
+    // The service mirrors only for the filter.
     let direct = stack
+        .service
+        .client
         .http2()
         .post("/weir.v1.Replay/Mirror")
-        .header("x-user", "eve")
-        .key("k")
+        .header("x-weir-namespace", "shop")
+        .header("x-weir-proof", "00".repeat(32))
         .body("x")
         .await;
     assert_eq!(direct.status, 403);

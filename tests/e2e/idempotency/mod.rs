@@ -1,11 +1,15 @@
 //! A keyed request runs at most once, and a retry gets the first answer.
 
+mod credentials;
+mod detached;
 mod endings;
 mod grpc;
 mod keys;
 mod ledger;
+mod meaning;
 mod messages;
 mod notes;
+mod outcomes;
 mod replays;
 mod settlements;
 

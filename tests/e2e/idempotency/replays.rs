@@ -50,7 +50,7 @@ async fn a_replay_is_the_first_answer_byte_for_byte_less_its_cookies() {
         assert_eq!(send("over", 0).await.outcome(), "409 answer_not_stored");
         assert_eq!(send("huge", 5 << 20).await.body.len(), 5 << 20);
 
-        for status in ["500", "503", "404", "204"] {
+        for status in ["500", "501", "404", "204"] {
             let twice = in_turn(2, || order(stack, status).header("x-reply-status", status)).await;
             assert_eq!(
                 [twice[0].outcome(), twice[1].outcome()],

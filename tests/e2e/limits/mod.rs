@@ -6,6 +6,7 @@ mod local;
 mod operator;
 mod policy;
 mod registry;
+mod spellings;
 
 use weir_tests::{Call, Client, Value, json};
 

@@ -56,7 +56,7 @@ async fn a_cost_above_the_capacity_is_refused_as_never_possible_and_charges_noth
             .await;
     let client = stack.keep_alive();
     let mut outcomes = Vec::new();
-    for cost in ["6", "99999999999999999999", "3", "3", "0", "-5", "1"] {
+    for cost in ["6", "99999999999999999999", "3", "3", "0", "0.5", "1"] {
         outcomes.push(client.get("/").header("x-cost", cost).await.outcome());
     }
     let (never, over) = ("429 cost_too_high", "429 limit_exceeded");

@@ -1,23 +1,23 @@
 //! The two-level JSON cache.
 
-use weir_tests::{Call, Setup, Stack, Value, eventually, json, sleep_ms};
+use weir_tests::{Setup, Stack, Value, eventually, json, sleep_ms};
 
 use super::{ITEMS, rule, shop, shop_with};
 use crate::{at_once, in_turn, limits::with, passed};
 
 fn cached() -> Value {
-    json!({ "cache": { "ttl": "10m", "meta": ["/title", "/price", "/maker/name"] } })
+    json!({ "cache": { "ttl": "10m", "public": true, "meta": ["/title", "/price", "/maker/name"] } })
 }
 
 /// A cache with no bloom, before an application that answers `{"run": N}`.
-async fn plain_cache() -> Stack {
+pub async fn plain_cache() -> Stack {
     Setup::new(rule(with(cached(), json!({ "bloom": null }))))
         .envoy(|envoy| envoy.workers = 1)
         .start()
         .await
 }
 
-async fn until_cached(stack: &Stack, path: &str) {
+pub async fn until_cached(stack: &Stack, path: &str) {
     eventually("it is cached", async || stack.get(path).await.header("age").is_some()).await;
 }
 
@@ -103,53 +103,6 @@ async fn an_answer_that_a_write_has_overtaken_is_not_stored() {
     assert_eq!(stale.await.unwrap().json()["run"], 1);
     sleep_ms(200).await;
     assert_eq!(stack.get("/items/7").await.json()["run"], 3);
-}
-
-#[tokio::test]
-async fn only_what_a_shared_cache_may_keep_is_kept() {
-    let stack = plain_cache().await;
-    let replying = |header: &'static str| move |call: Call| call.header("x-reply-header", header);
-    let sending =
-        |name: &'static str, value: &'static str| move |call: Call| call.header(name, value);
-    let cases: [(&dyn Fn(Call) -> Call, bool); 14] = [
-        (&|call| call, true),
-        (&replying("cache-control: max-age=60"), true),
-        (&|call| replying("cache-control: public")(call.header("authorization", "x")), true),
-        (&replying("cache-control: max-age=60, Private"), false),
-        (&replying("cache-control: no-store"), false),
-        (&replying("cache-control: max-age=60, s-maxage=0"), false),
-        (&replying("expires: Thu, 01 Jan 2015 00:00:00 GMT"), false),
-        (&replying("set-cookie: a=1"), false),
-        (&replying("vary: *"), false),
-        (&sending("x-reply-status", "500"), false),
-        (&sending("authorization", "x"), false),
-        (&sending("cookie", "session=x"), false),
-        (&sending("x-api-key", "x"), false),
-        (&sending("cache-control", "no-cache"), false),
-    ];
-    for (id, (shape, is_kept)) in cases.into_iter().enumerate() {
-        let twice = in_turn(2, || shape(stack.get(&format!("/items/{id}")))).await;
-        assert_eq!(twice[0].body == twice[1].body, is_kept, "case {id}");
-    }
-    assert_eq!(stack.get("/items/0").header("authorization", "x").await.header("age"), None);
-
-    let aged = in_turn(2, || replying("age: 30")(stack.get("/items/99"))).await;
-    assert!(
-        aged[1].header("age").unwrap().parse::<u32>().unwrap() >= 30
-            && aged[0].body == aged[1].body
-    );
-}
-
-#[tokio::test]
-async fn a_token_that_envoy_has_removed_still_counts_as_a_credential() {
-    let stack = Setup::new(rule(with(cached(), json!({ "bloom": null }))))
-        .envoy(|envoy| envoy.verify_jwts())
-        .start()
-        .await;
-    for user in ["ann", "bob"] {
-        assert_eq!(stack.get("/items/7").jwt(json!({ "sub": user })).await.header("age"), None);
-    }
-    assert_eq!(stack.app.received()[0].header("authorization"), None);
 }
 
 #[tokio::test]

@@ -84,6 +84,7 @@ async fn uuids_ignore_case_and_hyphens_and_text_keeps_its_case() {
     for path in uuids.map(|id| format!("/u?id={id}")).iter().chain(&texts) {
         assert_eq!(stack.get(path).await.status, 200, "{path}");
     }
+    assert_eq!(stack.get("/t/Ab.json").await.status, 200, "Rails reads this id as `Ab`");
     assert_eq!(stack.get("/h").header("x-id", "Ab").await.status, 200);
     eventually("headers are guarded", async || {
         stack.get("/h").header("x-id", "AB").await.status == 404
@@ -153,16 +154,24 @@ async fn a_404_that_is_late_or_about_permissions_is_not_believed() {
 }
 
 #[tokio::test]
-async fn with_no_table_a_404_is_kept_only_for_the_credential_that_got_it() {
+async fn with_no_table_a_404_is_kept_only_if_it_is_the_same_for_everybody() {
     let plain = json!({ "bloom": null, "cache_missing": "1h", "accept_stale_404": true });
-    let stack = Stack::start(rule(plain)).await;
-    let get = |token| stack.get("/items/7").header("authorization", token);
-    get("ann").header("x-reply-status", "404").await;
-    assert_eq!((get("ann").await.status, stack.app.runs()), (404, 1));
-    assert_eq!((get("bob").await.status, stack.get("/items/7").await.status), (200, 200));
+    let stack = Stack::start(rule(plain.clone())).await;
+    let then = async |id: u8, marked: &str| {
+        let get = || stack.get(&format!("/items/{id}"));
+        let bobs = get().header("x-reply-status", "404");
+        bobs.header("x-reply-header", format!("cache-control: {marked}")).await;
+        get().await.status
+    };
+    assert_eq!(
+        [then(1, "max-age=60").await, then(2, "private").await, then(3, "public").await],
+        [200, 200, 404]
+    );
+    stack.call("PUT", "/items/003").await;
+    assert_eq!(stack.get("/items/3").await.status, 200);
 
-    stack.call("PUT", "/items/007").await;
-    assert_eq!(get("ann").await.status, 200);
+    assert!(stack.reload(rule(crate::limits::with(plain, json!({ "public": true })))).await);
+    assert_eq!([then(4, "max-age=60").await, then(5, "private").await], [404, 200]);
 }
 
 #[tokio::test]

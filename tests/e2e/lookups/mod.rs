@@ -6,6 +6,8 @@ mod feed;
 mod fences;
 mod guard;
 mod jobs;
+mod sharing;
+mod writes;
 
 use std::sync::Arc;
 

@@ -34,7 +34,7 @@ pub fn filter(lifetime: &str) -> Value {
         }],
         "lookups": [{
             "name": "items", "match": { "path": "/items/{id}" }, "id": "integer", "bloom": "items",
-            "cache": { "ttl": lifetime },
+            "cache": { "ttl": lifetime, "public": true },
         }],
     })
 }

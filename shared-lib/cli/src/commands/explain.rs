@@ -3,13 +3,13 @@
 use std::{collections::BTreeMap, path::PathBuf};
 
 use anyhow::{Context, Result};
-use serde_json::{Value, json};
+use serde_json::{Map, Value, json};
 use weir_core::{
     config::{Config, ConnectionFact},
     http::{Headers, Request},
-    idempotency::{Caller, Identity},
+    idempotency::{Caller, Identity, rule_for},
     limits, lookups,
-    tags::{Proxy, Tags, describe, registry::Device},
+    tags::{Proxy, Tags, describe, metadata::JWT_NAMESPACE, registry::Device},
 };
 
 use crate::{
@@ -32,8 +32,11 @@ pub struct Args {
     #[arg(long, short)]
     data: Option<String>,
     /// The claims of a verified JWT, with `iss`, as a JSON object.
-    #[arg(long, value_name = "JSON", value_parser = |text: &str| serde_json::from_str::<Value>(text))]
-    claims: Option<Value>,
+    #[arg(long, value_name = "JSON", value_parser = object)]
+    claims: Option<Map<String, Value>>,
+    /// Envoy's dynamic metadata, as a JSON object with a member for each namespace.
+    #[arg(long, value_name = "JSON", value_parser = object)]
+    metadata: Option<Map<String, Value>>,
     /// The client's address.
     #[arg(long, default_value = "127.0.0.1")]
     address: String,
@@ -48,20 +51,36 @@ pub struct Args {
     registry: Vec<(String, String)>,
 }
 
-impl Proxy for Args {
-    fn claim(&self, path: &[String]) -> Option<Vec<u8>> {
-        match path.iter().try_fold(self.claims.as_ref()?, |value, step| value.get(step))? {
-            Value::String(text) => Some(text.clone().into()),
-            Value::Null => None,
-            other => Some(other.to_string().into()),
+fn object(text: &str) -> serde_json::Result<Map<String, Value>> {
+    serde_json::from_str(text)
+}
+
+/// What Envoy would know of the sample request.
+struct Sample<'a> {
+    args: &'a Args,
+    metadata: Value,
+}
+
+impl<'a> Sample<'a> {
+    fn new(args: &'a Args, config: &Config) -> Self {
+        let mut metadata = Value::Object(args.metadata.clone().unwrap_or_default());
+        if let Some(claims) = &args.claims {
+            metadata[JWT_NAMESPACE] = json!({ &config.jwt_payload: claims });
         }
+        Self { args, metadata }
+    }
+}
+
+impl Proxy for Sample<'_> {
+    fn metadata(&self, path: &[&str]) -> Option<Value> {
+        path.iter().try_fold(&self.metadata, |value, step| value.get(step)).cloned()
     }
 
     fn connection(&self, fact: ConnectionFact) -> Option<Vec<u8>> {
         let known = match fact {
-            ConnectionFact::Address => Some(&self.address),
-            ConnectionFact::Peer => self.peer.as_ref(),
-            ConnectionFact::Route => self.route.as_ref(),
+            ConnectionFact::Address => Some(&self.args.address),
+            ConnectionFact::Peer => self.args.peer.as_ref(),
+            ConnectionFact::Route => self.args.route.as_ref(),
         };
         known.map(|text| text.clone().into())
     }
@@ -70,7 +89,8 @@ impl Proxy for Args {
 pub fn run(args: &Args, output: Output) -> Result<()> {
     let (config, _) = read_config(&args.file)?;
     let (request, body) = (request(args)?, body(args)?);
-    let mut tags = Tags::read(&config, &request, args);
+    let sample = Sample::new(args, &config);
+    let mut tags = Tags::read(&config, &request, &sample);
     if let Some(question) = tags.registry_question(&config).filter(|_| !args.registry.is_empty()) {
         let mut groups = BTreeMap::from_iter(args.registry.iter().cloned());
         let id = groups.remove("device").unwrap_or_else(|| question.id().to_owned());
@@ -78,7 +98,7 @@ pub fn run(args: &Args, output: Output) -> Result<()> {
         tags.add_device(&config, &Device { id, tags: groups, online });
     }
 
-    tags.add_stand_in(&config, args);
+    tags.add_fallback_address(&config, &sample);
 
     let shown = |name: &weir::Name| (name.to_string(), tags.get(name).map(|tag| tag.label().value));
     let lookup = lookups::rule_for(&config, &request, &tags).map(|rule| {
@@ -89,7 +109,7 @@ pub fn run(args: &Args, output: Output) -> Result<()> {
     output.fields(&json!({
         "tags": BTreeMap::from_iter(config.tags.keys().map(shown)),
         "limits": explain_limits(&config, &request, &tags),
-        "idempotency": explain_key(args, &config, &request, &tags, &body),
+        "idempotency": explain_key(&sample, &config, &request, &tags, &body),
         "lookup": lookup,
     }))
 }
@@ -102,21 +122,21 @@ fn explain_limits(config: &Config, request: &Request, tags: &Tags) -> Vec<Value>
             "cost": charge.cost, "enforced": charge.enforced,
         })
     });
-    let refused = selection.unidentified.iter().map(|(limit, tag, enforced)| {
-        json!({ "rule": &*limit.name, "refused": format!("no `{tag}`"), "enforced": enforced })
+    let refused = selection.refusals.iter().map(|(limit, refusal, enforced)| {
+        json!({ "rule": &*limit.name, "refused": refusal.detail, "enforced": enforced })
     });
     charged.chain(refused).collect()
 }
 
 fn explain_key(
-    args: &Args,
+    sample: &Sample,
     config: &Config,
     request: &Request,
     tags: &Tags,
     body: &[u8],
 ) -> Option<Value> {
-    let rule = config.idempotency.iter().find(|rule| rule.matches.applies(request, tags))?;
-    let caller = Caller::of(&config.namespace, rule, request, tags, args);
+    let rule = rule_for(config, request, tags)?;
+    let caller = Caller::of(config, rule, request, tags, sample);
     Some(match caller.and_then(|caller| Identity::of(rule, &caller, request, body)) {
         Ok(Identity { key, fingerprint, .. }) => {
             json!({ "rule": &*rule.name, "key": key.to_string(), "fingerprint": fingerprint.to_string() })
@@ -140,7 +160,7 @@ fn request(args: &Args) -> Result<Request> {
             name => headers.add(name, value.trim()),
         }
     }
-    Ok(Request::new(headers))
+    Ok(Request::new(headers, args.data.is_some()))
 }
 
 fn body(args: &Args) -> Result<Vec<u8>> {

@@ -1,9 +1,10 @@
 //! `weir render envoy`.
 
-use std::{net::IpAddr, path::PathBuf};
+use std::{net::IpAddr, path::PathBuf, time::Duration};
 
 use anyhow::Result;
 use serde_json::{Value, json};
+use weir_core::{config::Span, idempotency::carried};
 
 use super::{
     Address,
@@ -14,6 +15,8 @@ use crate::files::read_config;
 const APPLICATION: &str = "application";
 const DEFAULT_BUFFER_BYTES: usize = 1 << 20;
 const FILTER: &str = "weir";
+/// Envoy's own default.
+const IDLE_TIMEOUT: Duration = Duration::from_secs(300);
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -34,6 +37,10 @@ pub struct Args {
     /// Where `weir serve` is.
     #[arg(long, value_name = "HOST:PORT", default_value = "127.0.0.1:7070")]
     service: Address,
+    /// End a stream on which nothing has happened for this long, as one does whose filter has
+    /// trapped. Default: 5m, or just over the longest `detach.timeout`.
+    #[arg(long, value_name = "TIME")]
+    idle_timeout: Option<Span>,
 }
 
 impl Address {
@@ -61,6 +68,10 @@ pub fn render(args: &Args) -> Result<Value> {
     let mut routes = vec![
         json!({ "name": APPLICATION, "match": { "prefix": "/" }, "route": { "cluster": APPLICATION } }),
     ];
+    if let Some(timeout) = parts::longest_detach(&config) {
+        // A route's default of 15 s would cut a detached request short.
+        routes[0]["route"]["timeout"] = parts::seconds(timeout).into();
+    }
     if let Some(service) = &config.service {
         clusters.push(args.service.cluster(&service.cluster));
         if config.grpc_replay {
@@ -70,14 +81,20 @@ pub fn render(args: &Args) -> Result<Value> {
     let routes =
         json!({ "virtual_hosts": [{ "name": "all", "domains": ["*"], "routes": routes }] });
 
-    let wasm = parts::wasm(FILTER, &config, &json, json!({ "local": { "filename": args.module } }));
+    let code = json!({ "local": { "filename": args.module } });
+    let wasm = parts::wasm(FILTER, &config, &json, code, carried::TARGET_LISTENER);
+    let mut filters = vec![json!({ "name": FILTER, "typed_config": wasm }), parts::router()];
+    if config.goes_by_route() {
+        filters.insert(0, parts::route_refresher());
+    }
     let manager = json!({
         "stat_prefix": "ingress",
         // Otherwise Envoy takes the client's address from a header that the client wrote.
         "use_remote_address": true,
+        "stream_idle_timeout": parts::idle_timeout(&config, args.idle_timeout, IDLE_TIMEOUT),
         "upgrade_configs": [{ "upgrade_type": "websocket" }],
         "route_config": routes,
-        "http_filters": [{ "name": FILTER, "typed_config": wasm }, parts::router()],
+        "http_filters": filters,
     });
     let mut listeners = vec![
         json!({ "name": "ingress", "address": args.listen.socket(), "filter_chains": parts::filter_chains(manager) }),

@@ -2,11 +2,14 @@
 //!
 //! It takes an EnvoyFilter, because a WasmPlugin cannot set `allow_on_headers_stop_iteration`.
 
-use std::{collections::BTreeMap, path::PathBuf};
+use std::{collections::BTreeMap, path::PathBuf, time::Duration};
 
 use anyhow::{Result, bail, ensure};
 use serde_json::{Value, json};
-use weir_core::config::{Config, TagSource};
+use weir_core::{
+    config::{Config, Span},
+    idempotency::carried,
+};
 
 use super::{Address, parts};
 use crate::files::{pair, read_config};
@@ -50,7 +53,14 @@ pub struct Args {
     /// Run before authentication and authorisation, which suits only limits by address or header.
     #[arg(long)]
     before_authn: bool,
+    /// End a stream on which nothing has happened for this long, as one does whose filter has
+    /// trapped. Istio ends none. Default: 1h, or just over the longest `detach.timeout`.
+    #[arg(long, value_name = "TIME")]
+    idle_timeout: Option<Span>,
 }
+
+/// As long as Istio keeps an idle TCP connection.
+const IDLE_TIMEOUT: Duration = Duration::from_secs(3600);
 
 fn sha256(text: &str) -> Result<String, &'static str> {
     let digest = hex::decode(text.trim_start_matches("sha256:")).ok();
@@ -68,11 +78,13 @@ pub fn render(args: &Args) -> Result<Value> {
     let detached = format!("{name}-detached");
     let json = with_clusters(&json, &service, &detached)?;
 
-    let wasm = parts::wasm(&name, &config, &json, args.code()?);
+    let target = if args.gateway { carried::TARGET_LISTENER } else { carried::TARGET_APPLICATION };
+    let wasm = parts::wasm(&name, &config, &json, args.code()?, target);
     let mut patches = vec![
         // The agent downloads a module only for a filter that is delivered this way.
         args.patch("EXTENSION_CONFIG", "ADD", json!({ "name": name, "typed_config": wasm })),
         args.insert_filter(&name),
+        args.end_idle_streams(&config),
     ];
     if !parts::detach_clusters(&config).is_empty() {
         patches.extend(args.detach(&detached));
@@ -87,13 +99,17 @@ pub fn render(args: &Args) -> Result<Value> {
         metadata["annotations"] =
             json!({ "envoyfilter.istio.io/referenced-services": args.service.host });
     }
-    let labels: BTreeMap<_, _> = args.selector.iter().cloned().collect();
-    Ok(json!({
+    Ok(envoy_filter(&metadata, &args.selector, &patches))
+}
+
+pub fn envoy_filter(metadata: &Value, selector: &[(String, String)], patches: &[Value]) -> Value {
+    let labels: BTreeMap<_, _> = selector.iter().cloned().collect();
+    json!({
         "apiVersion": "networking.istio.io/v1alpha3",
         "kind": "EnvoyFilter",
         "metadata": metadata,
         "spec": { "workloadSelector": { "labels": labels }, "configPatches": patches },
-    }))
+    })
 }
 
 fn check_it_needs_no_authn(config: &Config) -> Result<()> {
@@ -102,7 +118,7 @@ fn check_it_needs_no_authn(config: &Config) -> Result<()> {
         "--before-authn: expected only limits, because idempotency and lookups would answer \
          callers that nobody has authorised"
     );
-    match config.tags.iter().find(|(_, tag)| matches!(tag.source, TagSource::Jwt { .. })) {
+    match config.tags.iter().find(|(_, tag)| tag.source.is_jwt()) {
         Some((name, _)) => bail!("--before-authn: the tag `{name}` needs a verified JWT"),
         None => Ok(()),
     }
@@ -156,14 +172,7 @@ impl Args {
             "config_discovery": { "config_source": source, "type_urls": types },
         });
 
-        let mut listener = json!({});
-        if let Some(port) = self.port {
-            listener["portNumber"] = port.into();
-        }
-        if let Some(host) = &self.sni {
-            listener["filterChain"]["sni"] = host.as_str().into();
-        }
-        listener["filterChain"]["filter"]["name"] = parts::CONNECTION_MANAGER.into();
+        let mut listener = self.connection_managers();
         // Not relative to `jwt_authn` or `rbac`: with no policy they are absent, and so would Weir be.
         let mut patch = if self.before_authn {
             self.patch("HTTP_FILTER", "INSERT_FIRST", filter)
@@ -173,6 +182,27 @@ impl Args {
         };
         patch["match"]["listener"] = listener;
         patch
+    }
+
+    fn end_idle_streams(&self, config: &Config) -> Value {
+        let timeout = parts::idle_timeout(config, self.idle_timeout, IDLE_TIMEOUT);
+        let manager = parts::connection_manager(json!({ "stream_idle_timeout": timeout }));
+        let mut patch = self.patch("NETWORK_FILTER", "MERGE", manager);
+        patch["match"]["listener"] = self.connection_managers();
+        patch
+    }
+
+    /// The listener match for those that get the filter.
+    fn connection_managers(&self) -> Value {
+        let mut listener = json!({});
+        if let Some(port) = self.port {
+            listener["portNumber"] = port.into();
+        }
+        if let Some(host) = &self.sni {
+            listener["filterChain"]["sni"] = host.as_str().into();
+        }
+        listener["filterChain"]["filter"]["name"] = parts::CONNECTION_MANAGER.into();
+        listener
     }
 
     fn insert_mirror_route(&self, service: &str) -> Value {

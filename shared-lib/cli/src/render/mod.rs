@@ -3,6 +3,7 @@
 mod envoy;
 mod istio;
 mod parts;
+mod reporter;
 
 use std::str::FromStr;
 
@@ -16,12 +17,15 @@ pub enum Command {
     Envoy(envoy::Args),
     /// An EnvoyFilter for the sidecars of a workload, or for an ingress gateway.
     Istio(istio::Args),
+    /// The HTTP filter with which a backend's own Envoy says whether it sent a keyed request on.
+    Reporter(reporter::Args),
 }
 
 pub fn run(command: &Command, output: Output) -> Result<()> {
     let document = match command {
         Command::Envoy(args) => envoy::render(args)?,
         Command::Istio(args) => istio::render(args)?,
+        Command::Reporter(args) => reporter::render(args),
     };
     if output.json { print_json(&document) } else { print(&serde_saphyr::to_string(&document)?) }
 }

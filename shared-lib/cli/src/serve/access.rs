@@ -8,7 +8,7 @@ use http::{StatusCode, header::AUTHORIZATION, request::Parts};
 use weir::Name;
 use weir_core::{
     digest::{Digest, Hasher},
-    http::grpc::mirror_proof,
+    http::grpc::is_mirror_proof,
 };
 
 use super::{Service, problem::Problem};
@@ -92,9 +92,8 @@ impl Access {
 
     pub fn accepts_mirror(&self, namespace: &str, answer: &[u8], proof: &str) -> bool {
         let mut own = self.tokens.iter().filter(|(name, _)| **name == *namespace);
-        self.is_open()
-            || own
-                .any(|(_, token)| digest(&mirror_proof(token, answer).to_string()) == digest(proof))
+        // With no token, the filter keeps clients away from this call.
+        self.is_open() || own.any(|(_, token)| is_mirror_proof(token, answer, proof))
     }
 
     fn bearer(parts: &Parts) -> Option<Digest> {

@@ -3,7 +3,11 @@
 use serde::Deserialize;
 
 use super::{HeaderName, Match, Name, Percent, Pointer, Size, Span};
-use crate::{SECOND, idempotency::Store};
+use crate::{
+    SECOND,
+    idempotency::Store,
+    refusal::{Reason, Refusal},
+};
 
 #[derive(Debug, Deserialize)]
 #[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
@@ -11,11 +15,13 @@ use crate::{SECOND, idempotency::Store};
 pub struct IdempotencyRule {
     /// For metrics and logs. Keys do not depend on it.
     pub name: Name,
-    /// Default: every request.
+    /// Default: every request. GET, HEAD, OPTIONS and TRACE pass unless `methods` names them.
     #[serde(default, rename = "match")]
     pub matches: Match,
     /// The tags that say who is calling. Callers never share a key.
     pub caller: Vec<Name>,
+    /// The tags that a retry must repeat. Default: every credential that the first request had.
+    pub credential: Option<Vec<Name>>,
     /// Default: the `Idempotency-Key` or `X-Idempotency-Key` header.
     pub key: Option<KeySource>,
     /// Whether a request with no key is refused, or passes unguarded. Default: `true`.
@@ -24,6 +30,9 @@ pub struct IdempotencyRule {
     /// Fields of the body that may differ between a request and its retry.
     #[serde(default)]
     pub ignore: Vec<Pointer>,
+    /// Further headers that change what a request means.
+    #[serde(default)]
+    pub headers: Vec<HeaderName>,
     /// How long a key is remembered. Default: `24h`.
     #[serde(default = "Span::of::<{ 24 * 3600 * SECOND }>")]
     pub ttl: Span,
@@ -47,6 +56,12 @@ pub struct IdempotencyRule {
     /// The same for gRPC. Default: 7 (PERMISSION_DENIED) and 16 (UNAUTHENTICATED).
     #[serde(default = "release_on_grpc")]
     pub release_on_grpc: Vec<u16>,
+    /// Leave the route's retries on. Only for routes that retry nothing that may have been sent.
+    #[serde(default)]
+    pub route_retries: bool,
+    /// Set when every backend has a sidecar with the filter from `weir render reporter`.
+    #[serde(default)]
+    pub backend_reports: bool,
     /// A larger request gets 413. Default: `1MB`; at most `16MB`.
     #[serde(default = "Size::megabyte")]
     pub max_body: Size,
@@ -85,6 +100,9 @@ pub struct Detach {
     /// How long to wait for the application. Default: `5m`.
     #[serde(default = "Span::of::<{ 300 * SECOND }>")]
     pub timeout: Span,
+    /// Also detach requests that have a client certificate. Only if no route looks at one.
+    #[serde(default)]
+    pub mtls: bool,
 }
 
 /// What a retry gets when nobody knows whether the first request ran.
@@ -102,6 +120,11 @@ pub enum OnUnknown {
 impl IdempotencyRule {
     pub fn key_is_in_body(&self) -> bool {
         matches!(self.key, Some(KeySource::Fields(_) | KeySource::Body))
+    }
+
+    pub fn body_too_large(&self) -> Refusal {
+        let Size(max) = self.max_body;
+        Reason::BodyTooLarge.because(format!("A keyed request's body is at most {max} bytes."))
     }
 }
 

@@ -25,6 +25,9 @@ pub struct LookupRule {
     /// Needed for `cache_missing` without `bloom`: a new row may get 404 until that time is up.
     #[serde(default)]
     pub accept_stale_404: bool,
+    /// As `cache.public`, for a rule that remembers only 404s.
+    #[serde(default)]
+    public: bool,
     /// Cache the application's JSON answers.
     pub cache: Option<CacheRule>,
     /// Weir's own 404, to match the application's. Default: a problem document.
@@ -58,6 +61,9 @@ impl Default for IdSource {
 pub struct CacheRule {
     /// The longest that a document is kept.
     pub ttl: Span,
+    /// These documents are the same for everybody, also where the application does not say so.
+    #[serde(default)]
+    public: bool,
     /// The fields that `?view=meta` returns.
     #[serde(default)]
     pub meta: Vec<Pointer>,
@@ -86,6 +92,11 @@ impl LookupRule {
     /// Whether answers of the application are kept in Redis.
     pub fn caches(&self) -> bool {
         self.cache.is_some() || self.bloom.is_none() && self.cache_missing.is_some()
+    }
+
+    /// Whether answers are shared although they are not marked `public` or `s-maxage`.
+    pub fn is_public(&self) -> bool {
+        self.public || self.cache.as_ref().is_some_and(|cache| cache.public)
     }
 
     /// Where among the path's segments the parameter of this name is.

@@ -1,12 +1,13 @@
 //! Which requests a rule applies to.
 
-use std::{collections::BTreeMap, net::IpAddr};
+use std::{collections::BTreeMap, fmt::Display, net::IpAddr, str::FromStr};
 
 use ipnet::IpNet;
 use serde::{Deserialize, Deserializer, de};
 
 use super::Name;
 use crate::{
+    fit::Fit,
     http::{Pattern, Request},
     tags::Tags,
 };
@@ -17,62 +18,69 @@ use crate::{
 #[serde(default, deny_unknown_fields)]
 pub struct Match {
     /// Any of these methods.
-    methods: Option<AnyOf>,
+    methods: Option<AnyOf<String>>,
     /// Any of these hosts, without a port. `*.example.com` matches its subdomains.
-    host: Option<AnyOf>,
+    host: Option<AnyOf<Host>>,
     pub path: Option<Pattern>,
     /// For each tag, any of these values. `*` is any value; `10.0.0.0/8` is a range of addresses.
-    tags: BTreeMap<Name, AnyOf>,
+    tags: BTreeMap<Name, AnyOf<Wanted>>,
     /// Requests to leave out: each a path, or conditions like these.
     except: Vec<Except>,
 }
 
 impl Match {
-    pub fn applies(&self, request: &Request, tags: &Tags) -> bool {
-        request.path.readings().any(|path| self.applies_to(path, request, tags))
-    }
-
-    /// As [`Self::applies`], for one reading of the path.
-    pub fn applies_to(&self, path: &[Vec<u8>], request: &Request, tags: &Tags) -> bool {
-        self.fits_head(path, request)
-            && self.tags.iter().all(|(name, wanted)| {
-                tags.get(name).is_some_and(|tag| wanted.any(|text| fits_tag(text, &tag.value)))
-            })
-            && !self.except.iter().any(|except| except.0.applies_to(path, request, tags))
+    pub fn fit(&self, request: &Request, tags: &Tags) -> Fit {
+        Fit::agreed(request.path.readings().map(|path| self.fit_reading(path, request, tags)))
     }
 
     /// A quick first look, before any tag is read.
     pub fn may_apply(&self, request: &Request) -> bool {
-        request.path.readings().any(|path| self.fits_head(path, request))
+        request.path.readings().any(|path| self.fit_head(path, request).is_possible())
     }
 
-    fn fits_head(&self, path: &[Vec<u8>], request: &Request) -> bool {
-        self.path.as_ref().is_none_or(|pattern| pattern.matches(path))
-            && self.methods.as_ref().is_none_or(|methods| {
-                methods.any(|method| method.eq_ignore_ascii_case(request.method()))
-            })
-            && self.fits_host(request)
+    fn fit_reading(&self, path: &[Vec<u8>], request: &Request, tags: &Tags) -> Fit {
+        let fit_tag = |(name, wanted): (&Name, &AnyOf<Wanted>)| {
+            let is_wanted = |value: &[u8]| wanted.0.iter().any(|one| one.is(value));
+            tags.get(name).map_or(Fit::No, |tag| tag.fit(is_wanted))
+        };
+        let excepted = self.except.iter().map(|except| except.0.fit_reading(path, request, tags));
+        self.fit_head(path, request)
+            .and(|| Fit::all(self.tags.iter().map(fit_tag)))
+            .and(|| !Fit::any(excepted))
     }
 
-    fn fits_host(&self, request: &Request) -> bool {
-        self.host.as_ref().is_none_or(|hosts| {
+    fn fit_head(&self, path: &[Vec<u8>], request: &Request) -> Fit {
+        let fit_path = |pattern: &Pattern| {
+            if request.path.is_unreadable() { Fit::Maybe } else { pattern.fit(path) }
+        };
+        let fit_method = |methods: &AnyOf<String>| {
+            Fit::any(methods.0.iter().map(|method| request.fit_method(method)))
+        };
+        let fit_host = |hosts: &AnyOf<Host>| {
             let host = request.host();
-            hosts.any(|wanted| match wanted.strip_prefix('*') {
-                Some(suffix) => host.ends_with(&suffix.to_ascii_lowercase()),
-                None => wanted.eq_ignore_ascii_case(&host),
-            })
-        })
+            hosts.0.iter().any(|wanted| wanted.is(&host)).into()
+        };
+        (self.path.as_ref().map_or(Fit::Surely, fit_path))
+            .and(|| self.methods.as_ref().map_or(Fit::Surely, fit_method))
+            .and(|| self.host.as_ref().map_or(Fit::Surely, fit_host))
     }
 
     pub(super) fn names_methods(&self) -> bool {
         self.methods.is_some()
     }
 
-    /// A host that no request could match.
-    pub(super) fn host_with_port(&self) -> Option<&String> {
-        let mut hosts = self.host.iter().flat_map(|hosts| &hosts.0);
-        let own = hosts.find(|host| host.contains(':') && !host.ends_with(']'));
-        own.or_else(|| self.except.iter().find_map(|except| except.0.host_with_port()))
+    pub fn names_method(&self, method: &str) -> bool {
+        self.methods.iter().flat_map(|named| &named.0).any(|it| it.eq_ignore_ascii_case(method))
+    }
+
+    /// A value, here or in an exception, that a tag of addresses could never have.
+    pub(super) fn non_address(&self, is_address: &impl Fn(&Name) -> bool) -> Option<&str> {
+        let own = self.tags.iter().filter(|(name, _)| is_address(name));
+        let own = own.flat_map(|(_, wanted)| &wanted.0).find_map(|wanted| match wanted {
+            Wanted::Text(text) => Some(text.as_str()),
+            Wanted::Any | Wanted::Addresses(..) => None,
+        });
+        own.or_else(|| self.except.iter().find_map(|except| except.0.non_address(is_address)))
     }
 
     /// Every tag that is named here or in an exception.
@@ -85,18 +93,72 @@ impl Match {
     }
 }
 
-fn fits_tag(wanted: &str, value: &[u8]) -> bool {
-    let in_range = || {
-        let address: IpAddr = str::from_utf8(value).ok()?.parse().ok()?;
-        Some(wanted.parse::<IpNet>().ok()?.contains(&address))
-    };
-    wanted == "*" || wanted.as_bytes() == value || wanted.contains('/') && in_range() == Some(true)
+/// In lower case.
+#[derive(Debug)]
+struct Host(String);
+
+impl Host {
+    fn is(&self, host: &str) -> bool {
+        self.0.strip_prefix('*').map_or(self.0 == host, |suffix| host.ends_with(suffix))
+    }
+}
+
+impl FromStr for Host {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        if text.contains(':') && !text.ends_with(']') {
+            return Err("expected a host without a port");
+        }
+        Ok(Self(text.trim_end_matches('.').to_ascii_lowercase()))
+    }
+}
+
+/// One value of a tag.
+#[derive(Debug)]
+enum Wanted {
+    Any,
+    Text(String),
+    /// With the text that it was written as.
+    Addresses(IpNet, String),
+}
+
+impl Wanted {
+    fn is(&self, value: &[u8]) -> bool {
+        let address = || Some(str::from_utf8(value).ok()?.parse::<IpAddr>().ok()?.to_canonical());
+        match self {
+            Self::Any => true,
+            Self::Text(text) => text.as_bytes() == value,
+            Self::Addresses(range, text) => {
+                text.as_bytes() == value || address().is_some_and(|ip| range.contains(&ip))
+            }
+        }
+    }
+}
+
+impl FromStr for Wanted {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let (start, bits) = text.split_once('/').map_or((text, None), |(a, b)| (a, Some(b)));
+        let range = match (start.parse::<IpAddr>(), bits) {
+            _ if text == "*" => return Ok(Self::Any),
+            (Err(_), _) => return Ok(Self::Text(text.to_owned())),
+            (Ok(address), None) => Some(address.to_canonical().into()),
+            (Ok(address), Some(bits)) => {
+                bits.parse().ok().and_then(|n| IpNet::new(address, n).ok())
+            }
+        };
+        let expected = || format!("expected a range such as \"10.0.0.0/8\", found {text:?}");
+        range.map(|range| Self::Addresses(range, text.to_owned())).ok_or_else(expected)
+    }
 }
 
 #[derive(Debug, Deserialize)]
 #[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
-#[serde(try_from = "OneOrMany")]
-struct AnyOf(Vec<String>);
+#[cfg_attr(feature = "schema", schemars(with = "OneOrMany", rename = "AnyOf", bound = ""))]
+#[serde(try_from = "OneOrMany", bound = "T: FromStr<Err: Display>")]
+struct AnyOf<T>(Vec<T>);
 
 #[derive(Deserialize)]
 #[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
@@ -106,21 +168,17 @@ enum OneOrMany {
     Many(Vec<String>),
 }
 
-impl TryFrom<OneOrMany> for AnyOf {
-    type Error = &'static str;
+impl<T: FromStr<Err: Display>> TryFrom<OneOrMany> for AnyOf<T> {
+    type Error = String;
 
-    fn try_from(given: OneOrMany) -> Result<Self, Self::Error> {
-        match given {
-            OneOrMany::One(text) => Ok(Self(vec![text])),
-            OneOrMany::Many(list) if list.is_empty() => Err("expected at least one value"),
-            OneOrMany::Many(list) => Ok(Self(list)),
-        }
-    }
-}
-
-impl AnyOf {
-    fn any(&self, fits: impl Fn(&str) -> bool) -> bool {
-        self.0.iter().any(|text| fits(text))
+    fn try_from(given: OneOrMany) -> Result<Self, String> {
+        let texts = match given {
+            OneOrMany::One(text) => vec![text],
+            OneOrMany::Many(list) if list.is_empty() => Err("expected at least one value")?,
+            OneOrMany::Many(list) => list,
+        };
+        let values = texts.iter().map(|text| text.parse::<T>().map_err(|error| error.to_string()));
+        values.collect::<Result<_, _>>().map(Self)
     }
 }
 

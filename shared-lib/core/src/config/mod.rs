@@ -19,7 +19,7 @@ pub use lookups::{CacheRule, IdSource, LookupRule, NotFound};
 pub use matching::Match;
 pub use scalars::{HeaderName, Name, Percent, Pointer, Size, Span};
 use serde::Deserialize;
-pub use tags::{ConnectionFact, Registry, TagRule, TagSource};
+pub use tags::{ConnectionFact, Issuer, Registry, TagRule, TagSource};
 
 use crate::MILLISECOND;
 
@@ -41,6 +41,9 @@ pub struct Config {
     /// The `payload_in_metadata` of Envoy's `jwt_authn` filter. Default: `payload`.
     #[serde(default = "default_jwt_payload")]
     pub jwt_payload: String,
+    /// Limits count IPv6 addresses that share this many first bits as one. Default: 64.
+    #[serde(default = "default_ipv6_prefix")]
+    pub ipv6_prefix: u8,
     /// The tag by which requests are found in the device registry.
     pub registry: Option<Registry>,
     /// Every matching limit applies.
@@ -111,6 +114,11 @@ fn default_shards() -> NonZeroU8 {
     NonZeroU8::MIN.saturating_add(11)
 }
 
+/// One subscriber gets at least a whole /64.
+fn default_ipv6_prefix() -> u8 {
+    64
+}
+
 fn default_jwt_payload() -> String {
     "payload".to_owned()
 }
@@ -140,6 +148,13 @@ impl Config {
         reader.end().map_err(|cause| error(".".to_owned(), &cause))?;
         references::resolve(&mut config)?;
         Ok(config)
+    }
+
+    /// Whether a tag or a cache depends on the route that Envoy has chosen.
+    pub fn goes_by_route(&self) -> bool {
+        let is_route =
+            |tag: &TagRule| matches!(tag.source, TagSource::Connection(ConnectionFact::Route));
+        self.tags.values().any(is_route) || self.lookups.iter().any(LookupRule::caches)
     }
 
     /// Every rule's `match`, over all three guards.

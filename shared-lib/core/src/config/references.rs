@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use super::{
-    Config, ConfigError, ConnectionFact, Cost, IdSource, IdempotencyRule, KeySource, Limit,
+    Config, ConfigError, ConnectionFact, Cost, IdSource, IdempotencyRule, Issuer, KeySource, Limit,
     LookupRule, Match, Name, NotFound, Size, TagRule, TagSource,
 };
 use crate::SECOND;
@@ -31,7 +31,10 @@ pub(super) fn resolve(config: &mut Config) -> Result<(), ConfigError> {
         let rule = TagRule::of_connection(fact);
         config.tags.insert(Name(name.into()), rule);
     }
-    config.idempotency.iter_mut().for_each(|rule| rule.caller.sort());
+    for rule in &mut config.idempotency {
+        rule.caller.sort();
+        rule.credential.iter_mut().for_each(|tags| tags.sort());
+    }
     Ok(())
 }
 
@@ -68,6 +71,7 @@ impl Checker<'_> {
         unique("lookups", config.lookups.iter().map(|rule| &rule.name))?;
         self.tags("shard_by", "", &config.shard_by)?;
         require(config.outage_share.of(1) > 0, "outage_share", "", "more than \"0%\"")?;
+        require((1..=128).contains(&config.ipv6_prefix), "ipv6_prefix", "", "1 to 128")?;
         if let Some(service) = &config.service {
             require(!service.cluster.is_empty(), "service", ".cluster", "a cluster's name")?;
             let short = service.timeout.micros() <= 60 * SECOND;
@@ -79,14 +83,18 @@ impl Checker<'_> {
             self.tags("registry", "", [registry.tag()])?;
             let circular = config.tags.get(registry.tag()).is_some_and(from_registry);
             require(!circular, "registry", "", "a tag that is not itself from the registry")?;
+            let source = config.tags.get(registry.tag()).map(|rule| &rule.source);
+            let unstated = matches!(source, Some(TagSource::Jwt { issuer: Issuer::Unstated, .. }));
+            let expected = "`issuer` beside `jwt`, or another issuer's client of the same id \
+                            would get this one's device; with \"*\", ids are ISSUER#VALUE";
+            require(!unstated, "tags.", registry.tag(), expected)?;
         }
         for (name, rule) in &config.tags {
             let at = format!("tags.{name}");
             let found = config.registry.is_some() || !from_registry(rule);
             require(found, &at, "", "a top-level `registry`, such as {\"client\": TAG}")?;
-            let address = matches!(rule.source, TagSource::Connection(ConnectionFact::Address));
             let expected = "another name: `address` is the client's address";
-            require(address || &**name != "address", &at, "", expected)?;
+            require(rule.source.is_address() || &**name != "address", &at, "", expected)?;
         }
         Ok(())
     }
@@ -120,6 +128,7 @@ impl Checker<'_> {
         self.matches(at, &rule.matches)?;
         self.tags(at, ".caller", &rule.caller)?;
         require(!rule.caller.is_empty(), at, ".caller", "at least one tag")?;
+        self.tags(at, ".credential", rule.credential.iter().flatten())?;
         if let Some(KeySource::Fields(fields)) = &rule.key {
             require(!fields.is_empty(), at, ".key.fields", "at least one field")?;
         }
@@ -160,7 +169,14 @@ impl Checker<'_> {
     }
 
     fn matches(&mut self, at: &str, matches: &Match) -> Checked {
-        require(matches.host_with_port().is_none(), at, ".match.host", "a host without a port")?;
+        let is_address = |name: &Name| match self.config.tags.get(name) {
+            Some(rule) => rule.source.is_address(),
+            None => &**name == "address",
+        };
+        if let Some(text) = matches.non_address(&is_address) {
+            let expected = format!("an address or a range of addresses, found {text:?}");
+            require(false, at, ".match", &expected)?;
+        }
         self.tags(at, ".match", matches.tag_names())
     }
 

@@ -4,8 +4,8 @@ use serde::Deserialize;
 
 use super::{HeaderName, Name, Pointer};
 use crate::{
-    http::{Pattern, names_a_credential},
-    tags::UserAgentPart,
+    http::{Pattern, names},
+    tags::{UserAgentPart, metadata},
 };
 
 #[derive(Debug, Deserialize)]
@@ -28,18 +28,30 @@ impl TagRule {
 pub enum TagSource {
     Header(HeaderName),
     Query(String),
+    Cookie(String),
     Path {
         pattern: Pattern,
         place: usize,
     },
     Jwt {
         claim: Vec<String>,
-        issuer: Option<String>,
+        issuer: Issuer,
     },
+    /// A filter's namespace, and the keys within it.
+    Metadata(Vec<String>),
     Connection(ConnectionFact),
     UserAgent(UserAgentPart),
     /// A tag group, in lower case.
     Registry(String),
+}
+
+/// Whose tokens a claim is taken from.
+#[derive(Debug, PartialEq, Eq)]
+pub enum Issuer {
+    Unstated,
+    /// `"*"`: any, and the registry knows a client as `ISSUER#VALUE`.
+    Any,
+    Only(String),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
@@ -73,16 +85,30 @@ impl Registry {
 }
 
 impl TagSource {
-    /// Whether the value proves who is calling.
-    pub fn is_verified(&self) -> bool {
-        matches!(self, Self::Jwt { .. } | Self::Connection(ConnectionFact::Peer))
+    pub fn is_jwt(&self) -> bool {
+        matches!(self, Self::Jwt { .. })
     }
 
-    fn is_secret(&self) -> bool {
+    pub fn is_address(&self) -> bool {
+        matches!(self, Self::Connection(ConnectionFact::Address))
+    }
+
+    /// Whether many users may have the same value: those behind one address, gateway or firmware.
+    pub fn is_shared(&self) -> bool {
+        matches!(self, Self::Connection(_) | Self::UserAgent(_))
+    }
+
+    fn looks_secret(&self) -> bool {
+        let is_credential = |name: &str| names::is_credential(&name.to_ascii_lowercase());
         match self {
-            Self::Header(name) => names_a_credential(name),
-            Self::Query(name) => names_a_credential(&name.to_ascii_lowercase()),
-            _ => false,
+            Self::Header(name) => is_credential(name),
+            Self::Query(name) => is_credential(name),
+            Self::Cookie(_) => true,
+            Self::Path { pattern, .. } => pattern.parameters().any(|(_, name)| is_credential(name)),
+            Self::Jwt { claim: path, .. } | Self::Metadata(path) => {
+                path.last().is_some_and(|name| is_credential(name))
+            }
+            Self::Connection(_) | Self::UserAgent(_) | Self::Registry(_) => false,
         }
     }
 }
@@ -96,12 +122,16 @@ struct TagJson {
     header: Option<HeaderName>,
     /// A query parameter.
     query: Option<String>,
+    /// A cookie.
+    cookie: Option<String>,
     /// The one parameter of a pattern such as `/devices/{id}/**`.
     path: Option<Pattern>,
     /// A claim that Envoy's `jwt_authn` filter verified: its name, or a pointer such as `/org/id`.
     jwt: Option<String>,
-    /// With `jwt`: take the claim from this issuer only.
+    /// With `jwt`: take the claim from this issuer only, or with `*` from any.
     issuer: Option<String>,
+    /// Envoy's dynamic metadata: the namespace of a filter, and then the keys within it.
+    metadata: Option<Vec<String>>,
     /// Something that Envoy knows about the connection.
     connection: Option<ConnectionFact>,
     /// A part of the `User-Agent` header.
@@ -110,6 +140,8 @@ struct TagJson {
     registry: Option<Name>,
     /// Also send the value upstream in this header. A client's own copy is removed.
     forward: Option<HeaderName>,
+    /// Show only a digest of the value. Default: for a cookie, or a name like a credential's.
+    secret: Option<bool>,
 }
 
 impl TryFrom<TagJson> for TagRule {
@@ -125,6 +157,8 @@ impl TryFrom<TagJson> for TagRule {
         let sources = [
             json.header.map(TagSource::Header),
             json.query.map(TagSource::Query),
+            json.cookie.map(TagSource::Cookie),
+            json.metadata.map(metadata_source).transpose()?,
             json.path.map(path_source).transpose()?,
             json.jwt.map(|claim| jwt_source(claim, json.issuer)),
             json.connection.map(TagSource::Connection),
@@ -134,10 +168,11 @@ impl TryFrom<TagJson> for TagRule {
         let mut given = sources.into_iter().flatten();
         match (given.next(), given.next()) {
             (Some(source), None) => {
-                Ok(Self { is_secret: source.is_secret(), source, forward: json.forward })
+                let is_secret = json.secret.unwrap_or_else(|| source.looks_secret());
+                Ok(Self { is_secret, source, forward: json.forward })
             }
-            _ => Err("expected exactly one of `header`, `query`, `path`, `jwt`, `connection`, \
-                      `user_agent` and `registry`"
+            _ => Err("expected exactly one of `header`, `query`, `cookie`, `path`, `jwt`, \
+                      `metadata`, `connection`, `user_agent` and `registry`"
                 .to_owned()),
         }
     }
@@ -150,7 +185,22 @@ fn path_source(pattern: Pattern) -> Result<TagSource, &'static str> {
     }
 }
 
+fn metadata_source(path: Vec<String>) -> Result<TagSource, &'static str> {
+    match &path[..] {
+        [namespace, ..] if namespace == metadata::JWT_NAMESPACE => {
+            Err("expected `jwt` for a verified claim, because that keeps issuers apart")
+        }
+        [_, _, ..] => Ok(TagSource::Metadata(path)),
+        _ => Err("expected `metadata` to be a filter's namespace and at least one key"),
+    }
+}
+
 fn jwt_source(claim: String, issuer: Option<String>) -> TagSource {
     let claim = claim.parse::<Pointer>().map_or(vec![claim], |pointer| pointer.steps().to_vec());
+    let issuer = match issuer {
+        None => Issuer::Unstated,
+        Some(any) if any == "*" => Issuer::Any,
+        Some(one) => Issuer::Only(one),
+    };
     TagSource::Jwt { claim, issuer }
 }

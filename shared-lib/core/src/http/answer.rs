@@ -62,6 +62,14 @@ impl Answer {
         wire::decode_versioned(FORMAT, bytes)
     }
 
+    /// Also drops the headers that describe the old body's bytes.
+    pub fn replace_body(&mut self, body: Vec<u8>) {
+        const OF_THE_BYTES: [&str; 5] =
+            ["etag", "content-md5", "digest", "content-digest", "repr-digest"];
+        self.headers.retain(|name| !OF_THE_BYTES.contains(&name));
+        self.body = body;
+    }
+
     /// From the trailers, or from the headers of a trailers-only answer.
     pub fn grpc_status(&self) -> Option<u16> {
         self.trailers.number("grpc-status").or_else(|| self.headers.number("grpc-status"))

@@ -1,9 +1,10 @@
 //! gRPC's framing and statuses, and the mirror call that replays a stored message.
 
+use hmac::{Hmac, KeyInit, Mac};
 use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
+use sha2::Sha256;
 
 use super::{Answer, Headers};
-use crate::digest::{Digest, Hasher};
 
 /// A reply made inside Envoy cannot carry a gRPC message. So the filter turns a duplicate into a
 /// call to this method with the stored answer as its body, and the service sends that answer back.
@@ -50,7 +51,16 @@ pub fn first_message(body: &[u8]) -> Option<&[u8]> {
 
 /// Shows that a filter made this mirror call. The call follows Envoy's routes and may go astray,
 /// so it must not carry the token itself.
-pub fn mirror_proof(token: &str, answer: &[u8]) -> Digest {
-    let inner = Hasher::new("mirror").part(token).part(answer).finish();
-    Hasher::new("mirror proof").part(token).part(inner.0).finish()
+pub fn mirror_proof(token: &str, answer: &[u8]) -> String {
+    let proof = mirror_mac(token, answer).map(|mac| mac.finalize().into_bytes());
+    proof.map(hex::encode).unwrap_or_default()
+}
+
+pub fn is_mirror_proof(token: &str, answer: &[u8], proof: &str) -> bool {
+    let given = mirror_mac(token, answer).zip(hex::decode(proof).ok());
+    given.is_some_and(|(mac, proof)| mac.verify_slice(&proof).is_ok())
+}
+
+fn mirror_mac(token: &str, answer: &[u8]) -> Option<Hmac<Sha256>> {
+    Some(Hmac::new_from_slice(token.as_bytes()).ok()?.chain_update(answer))
 }

@@ -42,6 +42,15 @@ impl Headers {
         named.map(|[_, value]| bytes_at(&self.buffer, value))
     }
 
+    /// As [`Self::all`], and also under names with `_` for `-`, which CGI, WSGI and Rack take for
+    /// the same header. Each value comes with whether its name was exact.
+    pub fn alike<'h>(&'h self, name: &str) -> impl Iterator<Item = (bool, &'h [u8])> {
+        let named = self.places.iter().filter(move |place| is_alike(&self.buffer, place, name));
+        named.map(move |place| {
+            (is_named(&self.buffer, place, name), bytes_at(&self.buffer, &place[1]))
+        })
+    }
+
     pub fn text(&self, name: &str) -> Option<&str> {
         str::from_utf8(self.get(name)?).ok()
     }
@@ -52,8 +61,7 @@ impl Headers {
 
     /// The members of a comma-separated header, over all of its lines.
     pub fn members(&self, name: &str) -> impl Iterator<Item = &[u8]> {
-        let members = self.all(name).flat_map(|line| line.split(|&byte| byte == b','));
-        members.map(<[u8]>::trim_ascii).filter(|member| !member.is_empty())
+        self.all(name).flat_map(|line| split_unquoted(line, b','))
     }
 
     /// `content-type` in lower case, without its parameters.
@@ -84,6 +92,11 @@ impl Headers {
         self.places.retain(|place| !is_named(&self.buffer, place, name));
     }
 
+    /// Removes what [`Self::alike`] finds.
+    pub fn remove_alike(&mut self, name: &str) {
+        self.places.retain(|place| !is_alike(&self.buffer, place, name));
+    }
+
     pub fn retain(&mut self, keep: impl Fn(&str) -> bool) {
         self.places.retain(|[name, _]| keep(text_at(&self.buffer, name)));
     }
@@ -103,6 +116,23 @@ fn text_at<'b>(buffer: &'b [u8], range: &Range<usize>) -> &'b str {
 
 fn is_named(buffer: &[u8], [name, _]: &Place, wanted: &str) -> bool {
     name.len() == wanted.len() && bytes_at(buffer, name) == wanted.as_bytes()
+}
+
+fn is_alike(buffer: &[u8], [name, _]: &Place, wanted: &str) -> bool {
+    let dashed = |&byte: &u8| if byte == b'_' { b'-' } else { byte };
+    name.len() == wanted.len()
+        && bytes_at(buffer, name).iter().map(dashed).eq(wanted.as_bytes().iter().map(dashed))
+}
+
+/// The pieces between separators that are not within quotes, trimmed, and none empty.
+pub fn split_unquoted(line: &[u8], separator: u8) -> impl Iterator<Item = &[u8]> {
+    let (mut quoted, mut escaped) = (false, false);
+    let pieces = line.split(move |&byte| {
+        quoted ^= byte == b'"' && !escaped;
+        escaped = quoted && byte == b'\\' && !escaped;
+        byte == separator && !quoted
+    });
+    pieces.map(<[u8]>::trim_ascii).filter(|piece| !piece.is_empty())
 }
 
 impl<N: AsRef<str>, V: AsRef<[u8]>> FromIterator<(N, V)> for Headers {
@@ -138,13 +168,4 @@ impl<'de> Deserialize<'de> for Headers {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         Vec::<(&str, &Bytes)>::deserialize(deserializer).map(Self::from_iter)
     }
-}
-
-/// Whether a header or a query parameter of this lower-case name usually carries a secret.
-pub fn names_a_credential(name: &str) -> bool {
-    const MARKS: [&str; 10] = [
-        "auth", "cookie", "token", "secret", "password", "session", "jwt", "api-key", "api_key",
-        "apikey",
-    ];
-    !name.starts_with(':') && MARKS.iter().any(|mark| name.contains(mark))
 }

@@ -1,13 +1,17 @@
 //! As much of HTTP as the guards need.
 
 mod answer;
+pub mod encoding;
 pub mod grpc;
 mod headers;
+pub mod names;
 mod path;
+mod pattern;
 pub mod protobuf;
 mod request;
 
 pub use answer::{Answer, UPSTREAM_TIME_HEADER};
-pub use headers::{Headers, Place, names_a_credential};
-pub use path::{Path, Pattern};
-pub use request::{Field, Request, form_fields};
+pub use headers::{Headers, Place, split_unquoted};
+pub use path::Path;
+pub use pattern::{Pattern, without_format};
+pub use request::{Field, Request, form_fields, split_at};

@@ -1,40 +1,85 @@
-//! Request paths, and the patterns that match them.
+//! A request's path, read in each way that an application might read it.
 
 use std::borrow::Cow;
 
 use percent_encoding::percent_decode;
-use serde::Deserialize;
 
-type Segments = Vec<Vec<u8>>;
+pub type Segments = Vec<Vec<u8>>;
 
-/// A path, read in each way that an application might read it.
+/// A longer path that is ambiguous would take too long to read in every way.
+const MAX_AMBIGUOUS_BYTES: usize = 2048;
+const MAX_AMBIGUOUS_SEGMENTS: usize = 48;
+
 #[derive(Clone, Debug)]
 pub struct Path {
     /// Split at `/` and then unescaped, with nothing else touched.
     literal: Segments,
-    /// Also with `%2F` and `\` as separators, without `;params`, and with `.` and `..` resolved.
-    /// `None` where that changes nothing.
-    normal: Option<Segments>,
+    /// Empty unless the path is ambiguous. The first has only `;params`, `.` and `..` resolved.
+    readings: Vec<Segments>,
+    too_long: bool,
+}
+
+/// One way to read a path.
+#[derive(Clone, Copy)]
+struct Dialect {
+    separators: Separators,
+    strips_parameters: bool,
+    dots: Dots,
+    /// A URL parser takes `//a/b` for the path `/b` on the host `a`.
+    skips_host: bool,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Separators {
+    Slash,
+    Backslash,
+    /// Both, also when they are escaped.
+    Escaped,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Dots {
+    Kept,
+    /// With `merged`, `//` is one separator, so `..` never removes an empty segment.
+    Resolved {
+        merged: bool,
+        if_escaped: bool,
+    },
 }
 
 impl Path {
     /// `target` may have a query.
     pub fn of_target(target: &[u8]) -> Self {
-        let raw = target.split(|&byte| byte == b'?').next().unwrap_or_default();
+        let raw = before(target, b'?');
         let pieces = raw.split(|&byte| byte == b'/').filter(|piece| !piece.is_empty());
-        let literal: Segments =
-            pieces.map(|piece| Cow::from(percent_decode(piece)).into()).collect();
+        let literal: Segments = pieces.map(|piece| unescape(piece).into()).collect();
         let is_plain = |segment: &Vec<u8>| {
             !matches!(segment.as_slice(), b"." | b"..")
-                && !segment.iter().any(|byte| matches!(byte, b'/' | b'\\' | b';'))
+                && !segment.iter().any(|byte| matches!(byte, b'/' | b'\\' | b';' | b'#'))
         };
-        let normal = (!literal.iter().all(is_plain)).then(|| normalise(&literal));
-        Self { literal, normal }
+        if literal.iter().all(is_plain) && !raw.starts_with(b"//") {
+            return Self { literal, readings: Vec::new(), too_long: false };
+        }
+
+        let unescaped = unescape(raw);
+        let separators = unescaped.iter().filter(|byte| matches!(byte, b'/' | b'\\')).count();
+        let too_long = raw.len() > MAX_AMBIGUOUS_BYTES || separators > MAX_AMBIGUOUS_SEGMENTS;
+        let (mut readings, no_fragment) = (Vec::new(), before(raw, b'#'));
+        let dialects = Dialect::that_differ_on(raw, &unescaped);
+        for dialect in dialects.take(if too_long { 1 } else { usize::MAX }) {
+            for text in [raw].into_iter().chain((no_fragment != raw).then_some(no_fragment)) {
+                let reading = dialect.read(text);
+                if !readings.contains(&reading) {
+                    readings.push(reading);
+                }
+            }
+        }
+        Self { literal, readings, too_long }
     }
 
-    /// The normal form first. A rule applies if it matches either, so neither slips past it.
     pub fn readings(&self) -> impl Iterator<Item = &[Vec<u8>]> {
-        self.normal.iter().chain([&self.literal]).map(Vec::as_slice)
+        let only = self.readings.is_empty().then_some(&self.literal);
+        self.readings.iter().chain(only).map(Vec::as_slice)
     }
 
     pub fn literal(&self) -> &[Vec<u8>] {
@@ -42,115 +87,76 @@ impl Path {
     }
 
     pub fn is_ambiguous(&self) -> bool {
-        self.normal.is_some()
+        self.too_long || self.readings.len() > 1
+    }
+
+    /// Whether [`Self::readings`] leaves some out, so that the path may mean anything.
+    pub fn is_unreadable(&self) -> bool {
+        self.too_long
     }
 }
 
-fn normalise(literal: &Segments) -> Segments {
-    let mut normal = Segments::new();
-    for piece in literal.iter().flat_map(|piece| piece.split(|byte| matches!(byte, b'/' | b'\\'))) {
-        match piece.split(|&byte| byte == b';').next().unwrap_or_default() {
-            b"" | b"." => {}
-            b".." => drop(normal.pop()),
-            name => normal.push(name.to_vec()),
-        }
-    }
-    normal
-}
-
-/// A path such as `/items/{id}`. `*` and `{name}` stand for one segment, and a final `**` for any
-/// number of them, or none.
-#[derive(Clone, Debug, Deserialize)]
-#[cfg_attr(feature = "schema", derive(schemars::JsonSchema), schemars(with = "String"))]
-#[serde(try_from = "String")]
-pub struct Pattern {
-    parts: Vec<Part>,
-    open_ended: bool,
-}
-
-#[derive(Clone, Debug, PartialEq)]
-enum Part {
-    Exact(Vec<u8>),
-    Any,
-    Parameter(String),
-}
-
-impl Pattern {
-    pub fn matches(&self, segments: &[Vec<u8>]) -> bool {
-        (self.open_ended || segments.len() == self.parts.len()) && self.begins(segments)
-    }
-
-    /// Whether the path matches, or lies below one that does.
-    pub fn begins(&self, segments: &[Vec<u8>]) -> bool {
-        segments.len() >= self.parts.len()
-            && self.parts.iter().zip(segments).all(|(part, segment)| match part {
-                Part::Exact(exact) => exact == segment,
-                Part::Any | Part::Parameter(_) => true,
+impl Dialect {
+    /// Leaves out the choices that make no difference to this path.
+    fn that_differ_on(raw: &[u8], unescaped: &[u8]) -> impl Iterator<Item = Self> + use<> {
+        const SEPARATORS: [Separators; 3] =
+            [Separators::Slash, Separators::Escaped, Separators::Backslash];
+        const DOTS: [Dots; 5] = [
+            Dots::Resolved { merged: true, if_escaped: true },
+            Dots::Resolved { merged: true, if_escaped: false },
+            Dots::Resolved { merged: false, if_escaped: true },
+            Dots::Resolved { merged: false, if_escaped: false },
+            Dots::Kept,
+        ];
+        let choices = |matters: bool| if matters { usize::MAX } else { 1 };
+        let has_dots = unescaped.windows(2).any(|pair| matches!(pair, [b'/' | b'\\', b'.']));
+        let separators = if raw.contains(&b'\\') { 3 } else { 2 };
+        let (dots, parameters) = (choices(has_dots), choices(unescaped.contains(&b';')));
+        let hosts = choices(matches!(raw, [b'/', b'/' | b'\\', ..]));
+        [false, true].into_iter().take(hosts).flat_map(move |skips_host| {
+            SEPARATORS.into_iter().take(separators).flat_map(move |separators| {
+                [true, false].into_iter().take(parameters).flat_map(move |strips_parameters| {
+                    let dialect =
+                        move |dots| Self { separators, strips_parameters, dots, skips_host };
+                    DOTS.into_iter().take(dots).map(dialect)
+                })
             })
-    }
-
-    /// Each parameter's place among the segments, and its name.
-    pub fn parameters(&self) -> impl Iterator<Item = (usize, &str)> {
-        self.parts.iter().enumerate().filter_map(|(place, part)| match part {
-            Part::Parameter(name) => Some((place, name.as_str())),
-            _ => None,
         })
     }
+
+    fn read(self, raw: &[u8]) -> Segments {
+        let unescapes_first = self.separators == Separators::Escaped;
+        let text = if unescapes_first { unescape(raw) } else { raw.into() };
+        let separates =
+            |byte: &u8| *byte == b'/' || *byte == b'\\' && self.separators != Separators::Slash;
+        let mut pieces = text.split(separates);
+        if self.skips_host {
+            pieces.find(|piece| !piece.is_empty());
+        }
+
+        let mut segments = Segments::new();
+        for piece in pieces {
+            let name = if unescapes_first { piece.into() } else { unescape(piece) };
+            let name = if self.strips_parameters { before(&name, b';') } else { &name };
+            match (self.dots, name) {
+                (Dots::Resolved { merged: true, .. }, b"") => {}
+                (Dots::Resolved { if_escaped, .. }, b"." | b"..")
+                    if if_escaped || piece.starts_with(name) =>
+                {
+                    segments.pop_if(|_| name == b"..");
+                }
+                _ => segments.push(name.to_vec()),
+            }
+        }
+        segments.retain(|segment| !segment.is_empty());
+        segments
+    }
 }
 
-impl TryFrom<String> for Pattern {
-    type Error = String;
-
-    fn try_from(text: String) -> Result<Self, String> {
-        if !text.starts_with('/') || text.contains(['?', '#']) {
-            return Err(format!("expected a path such as \"/items/{{id}}\", found {text:?}"));
-        }
-        let mut pieces: Vec<&str> = text.split('/').filter(|piece| !piece.is_empty()).collect();
-        let open_ended = pieces.pop_if(|last| *last == "**").is_some();
-        let part = |piece: &str| match piece.strip_prefix('{').and_then(|p| p.strip_suffix('}')) {
-            Some(name) if !name.is_empty() => Ok(Part::Parameter(name.to_owned())),
-            _ if piece == "*" => Ok(Part::Any),
-            _ if piece.contains(['*', '{', '}']) => Err(format!(
-                "expected `*` and `{{name}}` as whole segments and `**` only last, found {text:?}"
-            )),
-            _ => Ok(Part::Exact(percent_decode(piece.as_bytes()).collect())),
-        };
-        Ok(Self { parts: pieces.into_iter().map(part).collect::<Result<_, _>>()?, open_ended })
-    }
+fn unescape(bytes: &[u8]) -> Cow<'_, [u8]> {
+    percent_decode(bytes).into()
 }
 
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    fn matches(pattern: &str, path: &str) -> bool {
-        let pattern = Pattern::try_from(pattern.to_owned()).unwrap();
-        Path::of_target(path.as_bytes()).readings().any(|reading| pattern.matches(reading))
-    }
-
-    #[test]
-    fn no_spelling_slips_past_a_pattern() {
-        for path in [
-            "/orders",
-            "/orders/",
-            "//orders//1",
-            "/%6Frders/1",
-            "/orders;v=1/1",
-            "/x/../orders",
-            "/x/%2e%2e/orders",
-            "/orders%2F1",
-            "/orders\\1",
-            "/orders/../x",
-        ] {
-            assert!(matches("/orders/**", path), "{path}");
-        }
-        assert!(matches("/items/{id}", "/items/a%2Fb"));
-    }
-
-    #[test]
-    fn other_paths_do_not_match() {
-        assert!(!matches("/orders/**", "/ordersx"));
-        assert!(!matches("/items/{id}", "/items"));
-        assert!(!matches("/items/*", "/items/1/2"));
-    }
+fn before(bytes: &[u8], separator: u8) -> &[u8] {
+    bytes.split(|&byte| byte == separator).next().unwrap_or_default()
 }

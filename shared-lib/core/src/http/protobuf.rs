@@ -7,9 +7,9 @@ pub enum Value<'a> {
     Bytes(&'a [u8]),
 }
 
-struct Field<'a> {
-    number: u64,
-    value: Value<'a>,
+pub struct Field<'a> {
+    pub number: u64,
+    pub value: Value<'a>,
     encoded: &'a [u8],
 }
 
@@ -49,25 +49,30 @@ pub fn without(message: &[u8], paths: &[&[String]]) -> Option<Vec<u8>> {
     Some(kept)
 }
 
+/// `None` if the message is malformed.
 fn fields(mut rest: &[u8]) -> Option<Vec<Field<'_>>> {
-    let mut fields = Vec::new();
-    while !rest.is_empty() {
-        let start = rest;
-        let tag = varint(&mut rest).filter(|tag| tag >> 3 != 0)?;
-        let value = match tag & 7 {
-            0 => Value::Varint(varint(&mut rest)?),
-            1 => Value::Fixed(rest.split_off(..8)?),
-            2 => {
-                let length = usize::try_from(varint(&mut rest)?).ok()?;
-                Value::Bytes(rest.split_off(..length)?)
-            }
-            5 => Value::Fixed(rest.split_off(..4)?),
-            _ => return None,
-        };
-        let encoded = start.get(..start.len() - rest.len())?;
-        fields.push(Field { number: tag >> 3, value, encoded });
-    }
-    Some(fields)
+    std::iter::from_fn(|| (!rest.is_empty()).then(|| field(&mut rest))).collect()
+}
+
+/// The fields of a message, up to the first that is malformed.
+pub fn each_field(mut rest: &[u8]) -> impl Iterator<Item = Field<'_>> {
+    std::iter::from_fn(move || field(&mut rest))
+}
+
+fn field<'a>(rest: &mut &'a [u8]) -> Option<Field<'a>> {
+    let start = *rest;
+    let tag = varint(rest).filter(|tag| tag >> 3 != 0)?;
+    let value = match tag & 7 {
+        0 => Value::Varint(varint(rest)?),
+        1 => Value::Fixed(rest.split_off(..8)?),
+        2 => {
+            let length = usize::try_from(varint(rest)?).ok()?;
+            Value::Bytes(rest.split_off(..length)?)
+        }
+        5 => Value::Fixed(rest.split_off(..4)?),
+        _ => return None,
+    };
+    Some(Field { number: tag >> 3, value, encoded: start.get(..start.len() - rest.len())? })
 }
 
 fn varint(rest: &mut &[u8]) -> Option<u64> {

@@ -1,6 +1,6 @@
 //! Reduces a request body to what it means.
 
-use std::borrow::Cow;
+use std::{borrow::Cow, collections::BTreeSet};
 
 use super::{json, multipart};
 use crate::{
@@ -88,14 +88,13 @@ impl<'b> Canonical<'b> {
         Some(Self::named("multipart", parts.iter().map(field).collect(), ignore, fields))
     }
 
-    /// Fields of different names may come in any order. Those of one name are a list.
     fn named(
         kind: &'static str,
         mut all: Vec<Field>,
         ignore: &[Pointer],
         wanted: &[Pointer],
     ) -> Self {
-        all.sort_by(|a, b| a.0.cmp(&b.0));
+        sort_fields(&mut all);
         let value = |pointer: &Pointer| {
             let named =
                 all.iter().filter(|(name, value)| names(pointer, name) && !value.is_empty());
@@ -107,6 +106,21 @@ impl<'b> Canonical<'b> {
         let bytes = digest.finish().0.to_vec().into();
         Self { kind: kind.into(), bytes, fields: wanted.iter().map(value).collect() }
     }
+}
+
+/// Fields of different names may come in any order. Those of one name are a list, and so are all
+/// those below one `name[]`: their order says which of its items each belongs to.
+pub(super) fn sort_fields(fields: &mut [Field]) {
+    let list_in = |name: &[u8]| Some(name.get(..memchr::memmem::find(name, b"[]")? + 1)?.to_vec());
+    let lists: BTreeSet<_> = fields.iter().filter_map(|(name, _)| list_in(name)).collect();
+    if lists.is_empty() {
+        return fields.sort_by(|a, b| a.0.cmp(&b.0));
+    }
+    fields.sort_by_cached_key(|(name, _)| {
+        let starts = memchr::memchr_iter(b'[', name).take(json::MAX_DEPTH);
+        let list = starts.filter_map(|at| name.get(..=at)).find(|start| lists.contains(*start));
+        list.map_or_else(|| name.clone(), |start| [start, b"]"].concat())
+    });
 }
 
 fn names(pointer: &Pointer, name: &[u8]) -> bool {

@@ -1,10 +1,23 @@
 //! Who is calling, which operation they mean, and whether a repeat is the same request.
 
-use super::Canonical;
+use std::borrow::Cow;
+
+use super::{
+    Canonical,
+    body::sort_fields,
+    credential::{Credential, Evidence, tag_parts},
+};
 use crate::{
-    config::{IdempotencyRule, KeySource},
+    config::{Config, IdempotencyRule, KeySource, Name, Percent, TagSource},
     digest::{Digest, Hasher},
-    http::{Request, form_fields},
+    fit::Fit,
+    http::{
+        Request,
+        encoding::{self, Decoded},
+        form_fields,
+        names::METHOD_OVERRIDES,
+        split_at,
+    },
     refusal::{Reason, Refusal},
     tags::{Proxy, Tags, describe},
 };
@@ -13,43 +26,100 @@ const KEY_HEADERS: [&str; 2] = ["idempotency-key", "x-idempotency-key"];
 const MAX_KEY_BYTES: usize = 255;
 const MAX_NOTE_PATH_BYTES: usize = 256;
 
+/// With the same path and body, requests that differ in one of these ask for different things.
+const MEANINGFUL_HEADERS: [&str; 18] = [
+    "ce-id",
+    "ce-source",
+    "ce-subject",
+    "ce-type",
+    "content-language",
+    "content-range",
+    "destination",
+    "if-match",
+    "if-none-match",
+    "if-unmodified-since",
+    "overwrite",
+    "soapaction",
+    "stripe-account",
+    "stripe-context",
+    "upload-offset",
+    "x-amz-target",
+    "x-github-event",
+    "x-shopify-topic",
+];
+
+/// The first rule that matches. Where the request's spelling leaves in doubt which that is, a rule
+/// that guards every request goes before one that lets some pass.
+pub fn rule_for<'c>(
+    config: &'c Config,
+    request: &Request,
+    tags: &Tags,
+) -> Option<&'c IdempotencyRule> {
+    let covers =
+        |rule: &&IdempotencyRule| request.is_write() || rule.matches.names_method(request.method());
+    let mut lenient = None;
+    for rule in config.idempotency.iter().filter(covers) {
+        let is_strict = rule.required && rule.enforce == Percent::default();
+        match rule.matches.fit(request, tags) {
+            Fit::No => {}
+            _ if is_strict => return Some(rule),
+            Fit::Maybe => lenient = lenient.or(Some(rule)),
+            Fit::Surely => return lenient.or(Some(rule)),
+        }
+    }
+    lenient
+}
+
 /// The owner of a space of keys.
 pub struct Caller {
     pub digest: Digest,
-    /// What else a replay needs, where the caller's tags prove nothing.
-    credential: Option<Vec<Vec<u8>>>,
+    credential: Credential,
+    /// The request and who made it, with no secret.
     description: String,
 }
 
 impl Caller {
     pub fn of(
-        namespace: &str,
+        config: &Config,
         rule: &IdempotencyRule,
         request: &Request,
         tags: &Tags,
         proxy: &impl Proxy,
     ) -> Result<Self, Refusal> {
-        let find = |name: &crate::config::Name| {
+        let find = |name: &Name| {
             let missing =
                 || format!("The request does not say who is calling: it has no `{name}`.");
-            tags.get(name).ok_or_else(|| Reason::MissingTag.because(missing()))
+            let tag = tags.get(name).ok_or_else(|| Reason::MissingTag.because(missing()))?;
+            tag.check().map(|()| tag)
         };
-        let caller = rule.caller.iter().map(find).collect::<Result<Vec<_>, _>>()?;
-        let identities = caller.iter().flat_map(|tag| {
-            let [issuer, value] = tag.identity();
-            [tag.name.as_bytes(), issuer, value]
-        });
-        let verified = caller.iter().all(|tag| tag.rule.source.is_verified());
-        let credential = || {
-            let authorization = request.headers.all("authorization").map(Vec::from);
-            authorization.chain([Vec::new()]).chain(proxy.principal()).collect()
-        };
+        let caller = &rule.caller.iter().map(find).collect::<Result<Vec<_>, _>>()?;
+        let identities = caller.iter().flat_map(|tag| tag_parts(tag));
+        let (method, path) = (request.method(), shown_path(request, tags));
+        let labels = describe(caller.iter().map(|tag| tag.label()));
         Ok(Self {
-            digest: Hasher::new("caller").part(namespace).list(identities).finish(),
-            credential: (!verified).then(credential),
-            description: describe(caller.iter().map(|tag| tag.label())),
+            digest: Hasher::new("caller").part(&*config.namespace).list(identities).finish(),
+            credential: Evidence { config, rule, request, tags, caller, proxy }.credential(),
+            description: format!("{method} {path} by {labels}"),
         })
     }
+}
+
+/// Without `;params`, where Java puts session ids, and with a secret tag's segment masked.
+fn shown_path(request: &Request, tags: &Tags) -> String {
+    let secret =
+        tags.iter().filter(|tag| tag.rule.is_secret).find_map(|tag| match &tag.rule.source {
+            TagSource::Path { pattern, place } => Some((tag.label().value, pattern, *place)),
+            _ => None,
+        });
+    let path = match secret {
+        None => split_at(request.raw_path(), b';').0.to_vec(),
+        Some((mask, pattern, place)) => {
+            let mut segments = pattern.respell(&request.path).unwrap_or_default();
+            segments.iter_mut().skip(place).take(1).for_each(|secret| *secret = mask.as_bytes());
+            [b"/", &segments.join(&b'/')[..]].concat()
+        }
+    };
+    path.get(..MAX_NOTE_PATH_BYTES).unwrap_or(&path).escape_ascii().to_string()
 }
 
 /// The key in the request's headers, without quotes. `None` if there is none, or if the rule takes
@@ -95,6 +165,8 @@ pub struct Identity {
     pub fingerprint: Digest,
     /// Says whether a repeat may see the answer.
     pub credential: Option<Digest>,
+    /// Whether the answer may be stored. Not if a stranger could send the very same request.
+    pub is_replayable: bool,
     /// The key as the client wrote it, if it came in a header.
     pub written_key: Option<String>,
     /// What an operator needs to find the request again.
@@ -113,30 +185,43 @@ impl Identity {
             Some(KeySource::Fields(fields)) => fields.as_slice(),
             _ => &[],
         };
-        let canonical = Canonical::of(request, body, &rule.ignore, fields);
+        let body = decoded(rule, request, body)?;
+        let canonical = Canonical::of(request, &body, &rule.ignore, fields);
         let written_key = header_key(rule, request)?;
 
         let scoped = Hasher::new("key").part(caller.digest.0);
-        let path = request.path.literal();
+        let path = || {
+            let respelled = rule.matches.path.as_ref().and_then(|own| own.respell(&request.path));
+            let resolved =
+                || request.path.readings().take(1).flatten().map(Vec::as_slice).collect();
+            respelled.unwrap_or_else(resolved)
+        };
         let key = match (&rule.key, &written_key) {
             (_, Some(text)) => scoped.part("header").part(text),
-            (Some(KeySource::Body), _) => canonical.add_to(scoped.part("body").list(path)),
+            (Some(KeySource::Body), _) => {
+                add_headers(canonical.add_to(scoped.part("body").list(path())), rule, request)
+            }
             (Some(KeySource::Fields(_)), _) => {
                 let values = fields.iter().zip(&canonical.fields).map(|(pointer, value)| {
                     let missing = || format!("The request body has no value at `{pointer}`.");
                     value.as_ref().ok_or_else(|| Reason::MissingKey.because(missing()))
                 });
-                scoped.part("fields").list(path).list(values.collect::<Result<Vec<_>, _>>()?)
+                scoped.part("fields").list(path()).list(values.collect::<Result<Vec<_>, _>>()?)
             }
             _ => return Err(Self::missing_header(rule)),
         };
         let key = key.finish();
         let credential = |parts: &Vec<Vec<u8>>| Hasher::new("credential").part(key.0).list(parts);
+        let Credential { parts, is_anonymous } = &caller.credential;
         Ok(Self {
             key,
-            fingerprint: fingerprint(request, &canonical),
-            credential: caller.credential.as_ref().map(|parts| credential(parts).finish()),
-            note: note(caller, request, written_key.as_deref()),
+            fingerprint: add_headers(fingerprint(request, &canonical), rule, request).finish(),
+            credential: parts.as_ref().map(|parts| credential(parts).finish()),
+            is_replayable: written_key.is_some() || !is_anonymous,
+            note: match &written_key {
+                Some(key) => format!("{} with key {key}", caller.description),
+                None => caller.description.clone(),
+            },
             written_key,
         })
     }
@@ -150,23 +235,39 @@ impl Identity {
     }
 }
 
-fn fingerprint(request: &Request, body: &Canonical) -> Digest {
+/// gzip writes the time into its header, so the same body compressed twice differs.
+fn decoded<'b>(
+    rule: &IdempotencyRule,
+    request: &Request,
+    body: &'b [u8],
+) -> Result<Cow<'b, [u8]>, Refusal> {
+    match encoding::decode(&request.headers, body, rule.max_body.0) {
+        Decoded::Bytes(bytes) => Ok(bytes.into()),
+        Decoded::Undecoded => Ok(body.into()),
+        Decoded::TooLarge => Err(rule.body_too_large()),
+    }
+}
+
+fn fingerprint(request: &Request, body: &Canonical) -> Hasher {
     let mut query: Vec<_> = form_fields(request.raw_query()).collect();
-    query.sort_by(|a, b| a.0.cmp(&b.0));
+    sort_fields(&mut query);
     let head = Hasher::new("fingerprint")
         .part(request.method())
         .part(request.host())
         .list(request.path.literal())
         .list(query.iter().flat_map(|(name, value)| [name, value]));
-    body.add_to(head).finish()
+    body.add_to(head)
 }
 
-fn note(caller: &Caller, request: &Request, written_key: Option<&str>) -> String {
-    let path = request.raw_path();
-    let path = path.get(..MAX_NOTE_PATH_BYTES).unwrap_or(path).escape_ascii();
-    let note = format!("{} {path} by {}", request.method(), caller.description);
-    match written_key {
-        Some(key) => format!("{note} with key {key}"),
-        None => note,
-    }
+/// Adds nothing to a request that has none of them, so that stored keys stay the same.
+fn add_headers(hasher: Hasher, rule: &IdempotencyRule, request: &Request) -> Hasher {
+    let mut meaningful: Vec<_> = (request.headers.iter())
+        .filter(|(name, _)| {
+            MEANINGFUL_HEADERS.contains(name)
+                || METHOD_OVERRIDES.contains(name)
+                || rule.headers.iter().any(|own| **own == **name)
+        })
+        .collect();
+    meaningful.sort_by_key(|(name, _)| *name);
+    meaningful.into_iter().fold(hasher, |hasher, (name, value)| hasher.part(name).part(value))
 }

@@ -1,7 +1,9 @@
 //! Idempotency: a request's key and fingerprint, and what a claim on them means.
 
 mod body;
+pub mod carried;
 mod claim;
+mod credential;
 mod identity;
 pub mod json;
 pub mod multipart;
@@ -10,8 +12,11 @@ pub mod trace;
 
 pub use body::Canonical;
 pub use claim::{Claim, Decision, Outcome, Owner, Record, Settle, State, Store};
-pub use identity::{Caller, Identity, header_key};
-pub use outcome::{Delivery, OUTCOME_HEADER, VIA_UPSTREAM};
+pub use identity::{Caller, Identity, header_key, rule_for};
+pub use outcome::{
+    Delivery, OUTCOME_HEADER, REPORT_HEADER, REPORT_REQUEST_HEADER, VIA_UPSTREAM, asks_to_resend,
+    is_final,
+};
 
 /// Marks an answer that came from the store.
 pub const REPLAYED_HEADER: &str = "idempotent-replayed";

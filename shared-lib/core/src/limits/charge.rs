@@ -8,8 +8,10 @@ use super::{Quota, Verdict};
 use crate::{
     config::{Config, Cost, Limit, OnMissing},
     digest::{Digest, Hasher, ShortDigest},
+    fit::Fit,
     http::Request,
-    tags::{Label, Tag, Tags},
+    refusal::{Reason, Refusal},
+    tags::{Form, Label, Tag, Tags},
     wire::Operation,
 };
 
@@ -72,21 +74,22 @@ impl Shard {
 #[derive(Debug, Default)]
 pub struct Selection<'c> {
     pub charges: Vec<Charge>,
-    /// Limits that refuse for want of a tag: each with that tag, and whether it is enforced.
-    pub unidentified: Vec<(&'c Limit, &'c str, bool)>,
+    /// Limits that cannot count the request, each with whether it is enforced.
+    pub refusals: Vec<(&'c Limit, Refusal, bool)>,
 }
 
 pub fn select<'c>(config: &'c Config, request: &Request, tags: &Tags<'c>) -> Selection<'c> {
-    let matching = config.limits.iter().filter(|limit| limit.matches.applies(request, tags));
-    let found: Vec<_> = matching.filter_map(|limit| Found::new(limit, tags)).collect();
-    let replacing = found.iter().filter(|found| found.enforced);
+    let found = config.limits.iter().filter_map(|limit| Found::new(limit, request, tags));
+    let found: Vec<_> = found.collect();
+    // Replacing a limit exempts the request from it, so a doubtful match replaces nothing.
+    let replacing = found.iter().filter(|found| found.enforced && found.fit == Fit::Surely);
     let replaced: Vec<_> = replacing.flat_map(|found| &found.limit.replaces).collect();
 
     let mut selection = Selection::default();
     for found in found.iter().filter(|found| !replaced.contains(&&found.limit.name)) {
-        match found.missing {
-            Some(tag) => selection.unidentified.push((found.limit, tag, found.enforced)),
-            None => selection.charges.push(found.charge(config, tags)),
+        match found.charge(config, tags) {
+            Ok(charge) => selection.charges.push(charge),
+            Err(refusal) => selection.refusals.push((found.limit, refusal, found.enforced)),
         }
     }
     selection
@@ -94,6 +97,7 @@ pub fn select<'c>(config: &'c Config, request: &Request, tags: &Tags<'c>) -> Sel
 
 struct Found<'c, 't> {
     limit: &'c Limit,
+    fit: Fit,
     subject: Vec<&'t Tag<'c>>,
     key: Digest,
     enforced: bool,
@@ -102,11 +106,13 @@ struct Found<'c, 't> {
 }
 
 impl<'c, 't> Found<'c, 't> {
-    fn new(limit: &'c Limit, tags: &'t Tags<'c>) -> Option<Self> {
+    fn new(limit: &'c Limit, request: &Request, tags: &'t Tags<'c>) -> Option<Self> {
+        let fit = Some(limit.matches.fit(request, tags)).filter(|fit| fit.is_possible())?;
         let mut subject: Vec<_> = limit.per.iter().filter_map(|name| tags.get(name)).collect();
         let mut missing =
             limit.per.iter().map(|name| &**name).find(|name| tags.get(name).is_none());
         match limit.on_missing {
+            _ if missing.is_some() && request.is_preflight() => return None,
             OnMissing::Skip if missing.is_some() => return None,
             OnMissing::Address if missing.take().is_some() => {
                 subject.extend(tags.get("address"));
@@ -115,32 +121,50 @@ impl<'c, 't> Found<'c, 't> {
             }
             _ => {}
         }
-        let key = counter_key(&limit.name, subject.iter().map(|tag| (tag.name, tag.identity())));
-        Some(Self { limit, subject, key, enforced: limit.enforce.includes(|| key), missing })
+        let key = counter_key(&limit.name, subject.iter().map(|tag| (tag.name, tag.counted())));
+        Some(Self { limit, fit, subject, key, enforced: limit.enforce.includes(|| key), missing })
     }
 
-    fn charge(&self, config: &Config, tags: &Tags) -> Charge {
+    fn charge(&self, config: &Config, tags: &Tags) -> Result<Charge, Refusal> {
+        let limit = self.limit;
+        if let Some(tag) = self.missing {
+            let detail =
+                format!("The request has no `{tag}`, which the limit `{}` needs.", limit.name);
+            return Err(Reason::MissingTag.because(detail));
+        }
+        self.subject.iter().try_for_each(|tag| tag.check())?;
         let shard_by = config.shard_by.as_deref();
         let shard_tag = self.subject.iter().find(|tag| Some(tag.name) == shard_by);
-        Charge {
-            limit: self.limit.name.to_string(),
+        Ok(Charge {
+            limit: limit.name.to_string(),
             key: self.key.short(),
-            quota: self.limit.quota,
-            cost: match &self.limit.cost {
+            quota: limit.quota,
+            cost: match &limit.cost {
                 Cost::Fixed(cost) => *cost,
-                Cost::Tag { tag } => tags.get(tag).map_or(1, |tag| cost_in(&tag.value)),
+                Cost::Tag { tag } => tags.get(tag).map_or(Ok(1), cost_in)?,
             },
             enforced: self.enforced,
-            shard: shard_tag.map(|tag| Shard::of(tag.name, &tag.value, config.shards)),
+            shard: shard_tag.map(|tag| Shard::of(tag.name, tag.counted()[1], config.shards)),
             subject: self.subject.iter().map(|tag| tag.label()).collect(),
             refused_locally: 0,
-        }
+        })
     }
 }
 
-/// A client may write this number, so no spelling makes a request free or a huge one cheap.
-fn cost_in(value: &[u8]) -> u32 {
-    let numbers = value.split(|&byte| byte == b',');
-    let numbers = numbers.filter_map(|text| str::from_utf8(text).ok()?.trim().parse::<f64>().ok());
-    numbers.fold(1.0, f64::max).ceil() as u32
+/// A client may write this number. Languages differ on `1_000`, `1e3` and `0x10`, so only digits
+/// and a fraction are taken, and of several copies the largest.
+fn cost_in(tag: &Tag) -> Result<u32, Refusal> {
+    let number = |text: &[u8]| {
+        let text = str::from_utf8(text).ok()?;
+        let is_decimal = text.bytes().all(|byte| byte.is_ascii_digit() || byte == b'.');
+        text.parse::<f64>().ok().filter(|_| is_decimal).map(|cost| (cost.ceil() as u32).max(1))
+    };
+    let cost = match tag.form() {
+        Form::List(copies) | Form::Conflicting(copies) if !copies.is_empty() => {
+            copies.iter().try_fold(1, |max, copy| Some(number(copy)?.max(max)))
+        }
+        _ => tag.text().and_then(|text| number(&text)),
+    };
+    let detail = || format!("The cost in `{}` is not a plain decimal number.", tag.name);
+    cost.ok_or_else(|| Reason::MalformedTag.because(detail()))
 }

@@ -1,131 +1,113 @@
-//! What a shared cache may keep, for how long, and for whom (RFC 9111).
+//! What a shared cache may keep and serve, and for how long (RFC 9111).
 
-use std::{collections::BTreeSet, time::UNIX_EPOCH};
+use std::time::UNIX_EPOCH;
 
 use crate::{
     Micros, SECOND,
-    config::Config,
-    digest::{Digest, Hasher, ShortDigest},
-    http::{Answer, Headers, Request, form_fields, names_a_credential},
-    tags::Proxy,
+    http::{Answer, Headers, Request, split_at},
 };
 
-/// The most request headers that a rule's answers may vary by.
-const MAX_VARY: usize = 8;
+/// An origin may address shared caches alone in the last two.
+const CONTROLS: [&str; 3] = ["cache-control", "cdn-cache-control", "surrogate-control"];
 
-/// `Some(None)` for a `Cache-Control` directive that has no valid number.
-fn directive(headers: &Headers, wanted: &str) -> Option<Option<u64>> {
-    headers.members("cache-control").find_map(|member| {
-        let text = String::from_utf8_lossy(member);
-        let (name, value) = text.split_once('=').unwrap_or((&text, ""));
-        name.trim().eq_ignore_ascii_case(wanted).then(|| value.trim_matches('"').parse().ok())
+/// Why an answer is not kept.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum NotKept {
+    /// Neither the application nor the rule says that it is the same for everybody.
+    NotPublic,
+    Uncacheable,
+}
+
+/// The values of a directive, each 0 unless it is a valid number.
+fn directive<'h>(
+    headers: &'h Headers,
+    names: &'h [&str],
+    wanted: &'h str,
+) -> impl Iterator<Item = u64> {
+    let members = names.iter().flat_map(|name| headers.members(name));
+    members.map(|member| split_at(member, b'=')).filter_map(|(name, value)| {
+        let seconds = || str::from_utf8(value).ok()?.trim_matches('"').parse().ok();
+        let is_it = name.trim_ascii().eq_ignore_ascii_case(wanted.as_bytes());
+        is_it.then(|| seconds().unwrap_or(0))
     })
 }
 
-fn has_any(headers: &Headers, directives: &[&str]) -> bool {
-    directives.iter().any(|name| directive(headers, name).is_some())
+fn has_any(headers: &Headers, names: &[&str], directives: &[&str]) -> bool {
+    directives.iter().any(|wanted| directive(headers, names, wanted).next().is_some())
 }
 
-/// Whether the request must go to the application, whatever is cached.
+fn date(headers: &Headers, name: &str) -> Option<u64> {
+    let date = httpdate::parse_http_date(headers.text(name)?).ok()?;
+    Some(date.duration_since(UNIX_EPOCH).ok()?.as_secs())
+}
+
+/// In seconds. Of several the greatest counts, and one that is no number means stale.
+pub fn age(headers: &Headers) -> u64 {
+    let seconds = |text: &[u8]| str::from_utf8(text).ok()?.parse().ok();
+    headers.members("age").map(|text| seconds(text).unwrap_or(u64::MAX)).max().unwrap_or(0)
+}
+
+/// Whether the request must go to the application, and its answer must not be kept. A body is no
+/// part of the cache's key, and an application may read it.
 pub fn bypasses(request: &Request) -> bool {
-    request.headers.has("range") || has_any(&request.headers, &["no-cache", "no-store"])
+    let headers = &request.headers;
+    request.has_body
+        || ["range", "if-match", "if-unmodified-since"].iter().any(|name| headers.has(name))
+        || has_any(headers, &["cache-control", "pragma"], &["no-cache", "no-store"])
 }
 
 /// Whether an answer of this age is young enough for the request.
 pub fn accepts_age(request: &Request, seconds: u64) -> bool {
-    directive(&request.headers, "max-age").flatten().is_none_or(|most| seconds < most)
+    directive(&request.headers, &["cache-control"], "max-age").all(|max| seconds < max)
 }
 
-/// A digest of whatever in the request may say who is asking; `None` if it is anonymous. This is
-/// stricter than the RFC, which counts only `Authorization`.
-pub fn credential(request: &Request, proxy: &impl Proxy) -> Option<Digest> {
-    let headers = request.headers.iter().filter(|(name, _)| names_a_credential(name));
-    let mut parts: Vec<Vec<u8>> =
-        headers.flat_map(|(name, value)| [name.into(), value.into()]).collect();
-    parts.extend(proxy.principal());
-    let in_query = form_fields(request.raw_query()).filter(|(name, _)| {
-        names_a_credential(&String::from_utf8_lossy(name).to_ascii_lowercase())
-    });
-    parts.extend(in_query.flat_map(|(name, value)| [name, value]));
-    (!parts.is_empty()).then(|| Hasher::new("cache credential").list(parts).finish())
-}
-
-/// How long a document may be shared, up to `most`.
+/// How long an answer may be shared, up to `max`. With `public`, it need not be marked so.
 pub fn lifetime(
     answer: &Answer,
-    has_credential: bool,
-    most: Micros,
+    public: bool,
+    max: Micros,
     now: Micros,
-) -> Option<Micros> {
+) -> Result<Micros, NotKept> {
     let headers = &answer.headers;
-    let shareable = answer.status == 200
-        && headers.is_json()
-        && !headers.has("set-cookie")
-        && !has_any(headers, &["no-store", "no-cache", "private"])
-        && (!has_credential || has_any(headers, &["public", "s-maxage", "must-revalidate"]));
-    let epoch_seconds = |name: &str| {
-        let date = httpdate::parse_http_date(headers.text(name)?).ok()?;
-        Some(date.duration_since(UNIX_EPOCH).ok()?.as_secs())
-    };
+    if headers.has("set-cookie")
+        || has_any(headers, &CONTROLS, &["no-store", "no-cache", "private"])
+        || !headers.has("cache-control") && has_any(headers, &["pragma"], &["no-cache"])
+    {
+        return Err(NotKept::Uncacheable);
+    }
+    if !public && !has_any(headers, &CONTROLS, &["public", "s-maxage"]) {
+        return Err(NotKept::NotPublic);
+    }
+
+    let stated = CONTROLS.chunks(1).filter_map(|name| {
+        let least = |wanted| directive(headers, name, wanted).min();
+        least("s-maxage").or_else(|| least("max-age"))
+    });
     let by_expires = headers.has("expires").then(|| {
-        epoch_seconds("expires")?.checked_sub(epoch_seconds("date").unwrap_or(now / SECOND))
+        let sent = date(headers, "date").unwrap_or(now / SECOND);
+        date(headers, "expires").unwrap_or(0).saturating_sub(sent)
     });
-    let stated = directive(headers, "s-maxage").or(directive(headers, "max-age")).or(by_expires);
-    let left = stated.map_or(most, |seconds| {
-        let age = headers.number("age").unwrap_or(0);
-        seconds.unwrap_or(0).saturating_sub(age).saturating_mul(SECOND).min(most)
+    let left = (stated.min().or(by_expires)).map_or(max, |seconds| {
+        seconds.saturating_sub(age(headers)).saturating_mul(SECOND).min(max)
     });
-    (shareable && left > 0).then_some(left)
+    Some(left).filter(|&left| left > 0).ok_or(NotKept::Uncacheable)
 }
 
-/// Whether a 404 may be kept for the credential that got it.
-pub fn may_remember_missing(answer: &Answer) -> bool {
-    answer.status == 404
-        && !answer.headers.has("set-cookie")
-        && !has_any(&answer.headers, &["no-store", "no-cache"])
-}
-
-/// The request headers that a rule's answers have been seen to vary by.
-///
-/// A variant is a digest of these names with their values, and an answer is stored only under one
-/// that covers its `Vary`. So proxies that know different names miss, but never mismatch.
-#[derive(Clone, Debug)]
-pub struct Vary {
-    names: BTreeSet<String>,
-    most: usize,
-}
-
-impl Vary {
-    /// It starts with the headers in which proxies say who is calling. Clients never send those, so
-    /// an application that answers by them seldom lists them.
-    pub fn new(config: &Config) -> Self {
-        let forwarded = config.tags.values().filter_map(|tag| tag.forward.as_deref());
-        let names: BTreeSet<_> =
-            forwarded.chain(["x-forwarded-client-cert"]).map(str::to_owned).collect();
-        Self { most: names.len() + MAX_VARY, names }
+/// The cached answer, or 304 if the client has it already.
+pub fn conditional(request: &Request, mut answer: Answer) -> Answer {
+    let opaque = |tag: &'_ [u8]| tag.strip_prefix(b"W/").unwrap_or(tag).to_vec();
+    let (asked, held) = (&request.headers, &answer.headers);
+    let unchanged = if asked.has("if-none-match") {
+        let own = held.get("etag").map(opaque);
+        asked.members("if-none-match").any(|tag| tag == b"*" || Some(opaque(tag)) == own)
+    } else {
+        let dates = date(asked, "if-modified-since").zip(date(held, "last-modified"));
+        dates.is_some_and(|(since, modified)| modified <= since)
+    };
+    if unchanged && answer.status == 200 {
+        (answer.status, answer.body) = (304, Vec::new());
+        let of_the_body = ["content-type", "content-encoding", "content-language"];
+        answer.headers.retain(|name| !of_the_body.contains(&name));
     }
-
-    /// Says whether the answer can be cached under the names that are now known.
-    pub fn learn(&mut self, answer: &Answer) -> bool {
-        let listed = answer.headers.members("vary");
-        let mut names: BTreeSet<_> =
-            listed.map(|name| String::from_utf8_lossy(name).to_ascii_lowercase()).collect();
-        if answer.headers.has("content-encoding") {
-            names.insert("accept-encoding".to_owned());
-        }
-        let fits = !names.contains("*") && self.names.union(&names).count() <= self.most;
-        if fits {
-            self.names.append(&mut names);
-        }
-        fits
-    }
-
-    /// `scope` keeps apart what the request's headers do not.
-    pub fn variant(&self, request: &Request, scope: &[&[u8]]) -> ShortDigest {
-        let target = [":scheme", ":authority", ":path"].into_iter();
-        let names = target.chain(self.names.iter().map(String::as_str));
-        let start = Hasher::new("variant").list(scope);
-        let hasher = names.fold(start, |sum, name| sum.part(name).list(request.headers.all(name)));
-        hasher.finish().short()
-    }
+    answer
 }

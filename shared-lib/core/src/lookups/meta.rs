@@ -9,9 +9,6 @@ use crate::{
     http::{Answer, Headers, Request},
 };
 
-/// Headers that describe the full document's bytes, and so are not true of a part of it.
-const OF_THE_BYTES: [&str; 5] = ["etag", "content-md5", "digest", "content-digest", "repr-digest"];
-
 /// Turns a request for the meta view into one for the whole, plain document. `None` if it does
 /// not ask for that view.
 pub fn request_for_detail(request: &Request) -> Option<Headers> {
@@ -34,9 +31,9 @@ pub fn view(detail: &Answer, fields: &[Pointer]) -> Option<Answer> {
     let document = serde_json::from_slice(&detail.body).ok()?;
     let paths: Vec<_> = fields.iter().map(Pointer::steps).collect();
     let body = pick(document, &paths).unwrap_or_else(|| "{}".to_owned());
-    let mut headers = detail.headers.clone();
-    headers.retain(|name| !OF_THE_BYTES.contains(&name));
-    Some(Answer::new(detail.status, headers, body.into_bytes()))
+    let mut view = Answer::new(detail.status, detail.headers.clone(), Vec::new());
+    view.replace_body(body.into_bytes());
+    Some(view)
 }
 
 /// Values are copied as they were written, so no number is rounded.

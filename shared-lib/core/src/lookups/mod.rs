@@ -6,6 +6,7 @@ mod id;
 pub mod meta;
 mod operations;
 mod target;
+mod variant;
 
 pub use id::IdKind;
 pub use operations::{
@@ -13,3 +14,4 @@ pub use operations::{
     document_key,
 };
 pub use target::{id_in_head, id_in_message, rule_for, written_documents};
+pub use variant::{Destination, Vary};

@@ -3,29 +3,55 @@
 use super::IdKind;
 use crate::{
     config::{Config, IdSource, LookupRule},
-    http::{Request, grpc, protobuf},
+    fit::Fit,
+    http::{Request, grpc, protobuf, without_format},
     tags::Tags,
 };
 
 pub fn rule_for<'c>(config: &'c Config, request: &Request, tags: &Tags) -> Option<&'c LookupRule> {
     // A PUT to an id that does not exist may be about to create it.
-    let reads = matches!(request.method(), "GET" | "HEAD") || request.is_grpc();
-    config.lookups.iter().find(|rule| {
-        (reads || rule.covers_writes())
-            && request.path.readings().all(|path| rule.matches.applies_to(path, request, tags))
-    })
+    let reads = matches!(request.method(), "GET" | "HEAD") && !request.is_write();
+    // An earlier rule that may match could be about other ids, so doubt ends the search.
+    let fits = config.lookups.iter().map(|rule| (rule, rule.matches.fit(request, tags)));
+    let mut fits = fits.filter(|(rule, _)| reads || request.is_grpc() || rule.covers_writes());
+    fits.find(|(_, fit)| fit.is_possible()).filter(|(_, fit)| *fit == Fit::Surely).map(|it| it.0)
 }
 
 /// `None` wherever the application might see another id than Weir does.
 pub fn id_in_head(rule: &LookupRule, request: &Request) -> Option<String> {
     let written = match &rule.from {
         IdSource::Path(_) if rule.id == IdKind::Text && request.path.is_ambiguous() => None,
-        IdSource::Path(name) => request.path.readings().next()?.get(rule.place_of(name)?).cloned(),
+        IdSource::Path(_) => {
+            let mut ids = ids_in_head(rule, request);
+            return ids.next().filter(|first| ids.all(|other| other == *first)).flatten();
+        }
         IdSource::Query(name) => only(request.query(name)),
-        IdSource::Header(name) => only(request.headers.all(name)).map(Vec::from),
+        IdSource::Header(name) => only(request.headers.alike(name)).map(Vec::from),
         IdSource::Protobuf(_) => None,
     };
     rule.id.parse(&written?)
+}
+
+/// Every id that an application may take a request at or below the rule's path to be about. A
+/// reading that is no id of the rule's type is `None`.
+fn ids_in_head(rule: &LookupRule, request: &Request) -> impl Iterator<Item = Option<String>> {
+    let pattern = rule.matches.path.as_ref();
+    let below = |path: &&[Vec<u8>]| pattern.is_none_or(|own| own.fit_start(path).is_possible());
+    let mut paths = request.path.readings().filter(below);
+    let written: Vec<Vec<u8>> = match &rule.from {
+        IdSource::Path(name) => {
+            let segments = paths.filter_map(|path| path.get(rule.place_of(name)?));
+            let stem = |segment: &Vec<u8>| without_format(segment).map(Vec::from);
+            segments
+                .flat_map(|segment| stem(segment).into_iter().chain([segment.clone()]))
+                .collect()
+        }
+        _ if paths.next().is_none() => Vec::new(),
+        IdSource::Query(name) => request.query(name).map(|(_, id)| id).collect(),
+        IdSource::Header(name) => request.headers.alike(name).map(|(_, id)| id.into()).collect(),
+        IdSource::Protobuf(_) => Vec::new(),
+    };
+    written.into_iter().map(|id| rule.id.parse(&id))
 }
 
 pub fn id_in_message(rule: &LookupRule, body: &[u8]) -> Option<String> {
@@ -44,22 +70,16 @@ pub fn written_documents<'c>(
     config: &'c Config,
     request: &Request,
 ) -> Vec<(&'c LookupRule, String)> {
-    let mut written = Vec::new();
-    for rule in config.lookups.iter().filter(|rule| rule.caches() && request.is_write()) {
-        let below = |path: &&[Vec<u8>]| rule.matches.path.as_ref().is_none_or(|p| p.begins(path));
-        for path in request.path.readings().filter(below) {
-            let id = match &rule.from {
-                IdSource::Path(name) => {
-                    rule.place_of(name).and_then(|at| rule.id.parse(path.get(at)?))
-                }
-                _ => id_in_head(rule, request),
-            };
-            written.extend(id.map(|id| (rule, id)));
-        }
-    }
+    let rules = config.lookups.iter().filter(|rule| rule.caches() && request.is_write());
+    let written =
+        rules.flat_map(|rule| ids_in_head(rule, request).flatten().map(move |id| (rule, id)));
+    let mut written: Vec<_> = written.collect();
+    written.sort_by(|a, b| (a.0.collection(), &a.1).cmp(&(b.0.collection(), &b.1)));
+    written.dedup_by(|a, b| (a.0.collection(), &a.1) == (b.0.collection(), &b.1));
     written
 }
 
-fn only<T>(mut values: impl Iterator<Item = T>) -> Option<T> {
-    values.next().filter(|_| values.next().is_none())
+/// The value, if there is just one and its name was exact.
+fn only<T>(mut copies: impl Iterator<Item = (bool, T)>) -> Option<T> {
+    copies.next().filter(|(is_exact, _)| *is_exact && copies.next().is_none()).map(|it| it.1)
 }

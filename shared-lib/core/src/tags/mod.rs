@@ -1,39 +1,37 @@
 //! Tags: named facts about a request.
 
+mod label;
+pub mod metadata;
 pub mod registry;
 mod user_agent;
+mod value;
 
-use std::fmt;
+use std::borrow::Cow;
 
-use serde::{Deserialize, Serialize};
+pub use label::{Label, describe, mask};
+use serde_json::Value as Json;
 pub use user_agent::UserAgentPart;
+pub use value::Form;
 
 use crate::{
-    config::{Config, ConnectionFact, Registry, TagRule, TagSource},
-    digest::Hasher,
+    config::{Config, ConnectionFact, Issuer, Registry, TagRule, TagSource},
+    fit::Fit,
     http::Request,
+    refusal::{Reason, Refusal},
 };
 use registry::{Device, Find};
-
-/// Longer values are cut short in logs and listings. Keys always use all of a value.
-const MAX_SHOWN_BYTES: usize = 128;
-const MASKED: &str = "secret:";
+use value::Value;
 
 /// What the proxy knows about a request beyond its headers.
 pub trait Proxy {
-    /// A claim of the JWT that the proxy verified.
-    fn claim(&self, path: &[String]) -> Option<Vec<u8>>;
+    /// Dynamic metadata, by a filter's namespace and the keys within it.
+    fn metadata(&self, path: &[&str]) -> Option<Json>;
+
     fn connection(&self, fact: ConnectionFact) -> Option<Vec<u8>>;
 
-    fn issuer(&self) -> Option<Vec<u8>> {
-        self.claim(&["iss".to_owned()])
-    }
-
-    /// The verified issuer and subject. Envoy removes a token that it verified, so this may be all
-    /// that is left of the credential.
-    fn principal(&self) -> Vec<Vec<u8>> {
-        let subject = || self.claim(&["sub".to_owned()]).unwrap_or_default();
-        self.issuer().map(|issuer| vec![issuer, subject()]).unwrap_or_default()
+    /// Whom the client's certificate names, in a form that outlasts its renewal.
+    fn certificate(&self) -> Option<Vec<u8>> {
+        self.connection(ConnectionFact::Peer)
     }
 }
 
@@ -41,62 +39,66 @@ pub trait Proxy {
 pub struct Tag<'c> {
     pub name: &'c str,
     pub rule: &'c TagRule,
-    pub value: Vec<u8>,
+    value: Value,
     /// A claim means nothing without its issuer: two issuers may both have a user 1.
     pub issuer: Option<Vec<u8>>,
 }
 
 impl Tag<'_> {
-    /// What a key is made from.
+    pub fn form(&self) -> &Form {
+        &self.value.form
+    }
+
+    /// The issuer and the value, for an idempotency key.
     pub fn identity(&self) -> [&[u8]; 2] {
-        [self.issuer.as_deref().unwrap_or_default(), &self.value]
+        [self.issuer.as_deref().unwrap_or_default(), &self.value.bytes]
+    }
+
+    /// The same for a limit's key.
+    pub fn counted(&self) -> [&[u8]; 2] {
+        let [issuer, value] = self.identity();
+        [issuer, self.value.counted.as_deref().unwrap_or(value)]
+    }
+
+    /// The value as text, with a list's members joined by commas. `None` if copies conflict.
+    pub fn text(&self) -> Option<Cow<'_, [u8]>> {
+        match self.form() {
+            Form::Plain | Form::Respelled => Some(self.value.bytes.as_slice().into()),
+            Form::List(members) => Some(members.join(&b',').into()),
+            Form::Conflicting(_) => None,
+        }
+    }
+
+    /// Refuses a tag that has no one value to count by.
+    pub fn check(&self) -> Result<(), Refusal> {
+        let detail = || format!("The request gives different values for `{}`.", self.name);
+        match self.form() {
+            Form::Conflicting(_) => Err(Reason::MalformedTag.because(detail())),
+            _ => Ok(()),
+        }
+    }
+
+    pub fn fit(&self, is_wanted: impl Fn(&[u8]) -> bool) -> Fit {
+        let Value { bytes, form, counted } = &self.value;
+        match form {
+            Form::Plain => Fit::of(is_wanted(bytes), || counted.as_deref().is_some_and(is_wanted)),
+            Form::Respelled => Fit::of(false, || is_wanted(bytes)),
+            Form::List(members) => members.iter().any(|member| is_wanted(member)).into(),
+            Form::Conflicting(copies) => {
+                Fit::of(false, || copies.is_empty() || copies.iter().any(|copy| is_wanted(copy)))
+            }
+        }
     }
 
     pub fn label(&self) -> Label {
-        let text = |bytes: &[u8]| {
-            String::from_utf8_lossy(bytes.get(..MAX_SHOWN_BYTES).unwrap_or(bytes)).into_owned()
+        let [_, counted] = self.counted();
+        let value = match self.form() {
+            _ if self.rule.is_secret => mask(counted),
+            Form::List(members) => label::shown(&members.join(&b',')),
+            _ => label::shown(counted),
         };
-        let value = if self.rule.is_secret { mask(&self.value) } else { text(&self.value) };
-        Label { tag: self.name.to_owned(), value, issuer: self.issuer.as_deref().map(text) }
+        Label { tag: self.name.to_owned(), value, issuer: self.issuer.as_deref().map(label::shown) }
     }
-}
-
-/// Stands for a credential, and tells it from others.
-pub fn mask(secret: &[u8]) -> String {
-    format!("{MASKED}{:08x}", Hasher::new("secret").part(secret).finish().number() as u32)
-}
-
-/// A tag as people may see it.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Label {
-    pub tag: String,
-    pub value: String,
-    pub issuer: Option<String>,
-}
-
-impl Label {
-    pub fn is_masked(&self) -> bool {
-        self.value.starts_with(MASKED)
-    }
-}
-
-impl fmt::Display for Label {
-    /// `tag=value`, escaped so that a value cannot pose as another tag or another line.
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
-        const ESCAPED: &AsciiSet = &CONTROLS.add(b' ').add(b'%').add(b'"').add(b'\\');
-        write!(f, "{}={}", self.tag, utf8_percent_encode(&self.value, ESCAPED))
-    }
-}
-
-/// Items on one line, with spaces between.
-pub fn describe(items: impl IntoIterator<Item = impl fmt::Display>) -> String {
-    use fmt::Write;
-    let mut line = String::with_capacity(64);
-    for item in items {
-        let _ = write!(line, "{}{item}", if line.is_empty() { "" } else { " " });
-    }
-    line
 }
 
 /// The tags that a request has. An empty value counts as missing.
@@ -106,31 +108,43 @@ pub struct Tags<'c>(Vec<Tag<'c>>);
 impl<'c> Tags<'c> {
     /// Reads every tag but those of the registry.
     pub fn read(config: &'c Config, request: &Request, proxy: &impl Proxy) -> Self {
+        let metadata = |start: &[&str], rest: &[String]| {
+            let path = start.iter().copied().chain(rest.iter().map(String::as_str));
+            Value::of_json(proxy.metadata(&path.collect::<Vec<_>>())?)
+        };
+        let (jwt, payload) = (metadata::JWT_NAMESPACE, config.jwt_payload.as_str());
         let mut verified_issuer = None;
         let mut tags = Self::default();
         for (name, rule) in &config.tags {
             let mut issuer = None;
             let value = match &rule.source {
-                TagSource::Header(header) => joined(request.headers.all(header)),
-                TagSource::Query(parameter) => joined(request.query(parameter)),
-                TagSource::Path { pattern, place } => {
-                    let path = request.path.readings().find(|path| pattern.matches(path));
-                    path.and_then(|path| path.get(*place).cloned())
-                }
+                TagSource::Header(header) => Value::of_header(request, header),
+                TagSource::Query(parameter) => Value::of_copies(request.query(parameter)),
+                TagSource::Cookie(cookie) => Value::of_cookie(request, cookie),
+                TagSource::Path { pattern, place } => Value::of_path(request, pattern, *place),
                 TagSource::Jwt { claim, issuer: wanted } => {
-                    issuer = verified_issuer.get_or_insert_with(|| proxy.issuer()).clone();
-                    let accepted = issuer.as_ref().is_some_and(|issuer| {
-                        wanted.as_ref().is_none_or(|wanted| wanted.as_bytes() == issuer)
+                    let read = || Some(metadata(&[jwt, payload, "iss"], &[])?.bytes);
+                    issuer.clone_from(verified_issuer.get_or_insert_with(read));
+                    let accepted = issuer.as_ref().is_some_and(|issuer| match wanted {
+                        Issuer::Only(wanted) => wanted.as_bytes() == issuer,
+                        Issuer::Unstated | Issuer::Any => true,
                     });
-                    accepted.then(|| proxy.claim(claim)).flatten()
+                    accepted.then(|| metadata(&[jwt, payload], claim)).flatten()
                 }
-                TagSource::Connection(fact) => proxy.connection(*fact),
+                TagSource::Metadata(path) => metadata(&[], path),
+                TagSource::Connection(ConnectionFact::Address) => address(config, proxy),
+                TagSource::Connection(fact) => proxy.connection(*fact).map(Value::plain),
                 TagSource::UserAgent(part) => {
-                    request.headers.text("user-agent").and_then(|text| part.of(text)).map(Vec::from)
+                    let agent = request.headers.text("user-agent");
+                    agent.and_then(|text| part.of(text)).map(Value::plain)
                 }
                 TagSource::Registry(_) => None,
             };
             tags.add(name, rule, value, issuer);
+        }
+        let client = config.registry.as_ref().and_then(|registry| tags.get(registry.tag()));
+        if client.is_some_and(|client| client.check().is_err()) {
+            tags.add_groups(config, |_| Some(Value::conflicting(Vec::new())));
         }
         tags
     }
@@ -138,17 +152,33 @@ impl<'c> Tags<'c> {
     /// What to ask the registry, if the config has one and the request says who it is.
     pub fn registry_question(&self, config: &Config) -> Option<Find> {
         let registry = config.registry.as_ref()?;
-        let id = String::from_utf8(self.get(registry.tag())?.value.clone()).ok()?;
-        (id.len() <= registry::MAX_TEXT_BYTES).then_some(match registry {
+        let tag = self.get(registry.tag())?;
+        let id = match (&tag.rule.source, &tag.issuer) {
+            // With a `#` in it, one issuer could spell another's ids.
+            (TagSource::Jwt { issuer: Issuer::Any, .. }, Some(issuer)) => {
+                (!issuer.contains(&b'#')).then_some([&issuer[..], b"#", &tag.text()?].concat())?
+            }
+            _ => tag.text()?.into_owned(),
+        };
+        let id = String::from_utf8(id).ok().filter(|id| id.len() <= registry::MAX_TEXT_BYTES)?;
+        Some(match registry {
             Registry::Client(_) => Find::Client(id),
             Registry::Device(_) => Find::Device(id),
         })
     }
 
     pub fn add_device(&mut self, config: &'c Config, device: &Device) {
+        let client = config.registry.as_ref().and_then(|registry| self.get(registry.tag()));
+        let is_sure = client.is_none_or(|client| *client.form() != Form::Respelled);
+        self.add_groups(config, |group| {
+            Value::of_copies(device.tag(group).map(|value| (is_sure, value)).into_iter())
+        });
+    }
+
+    fn add_groups(&mut self, config: &'c Config, value_of: impl Fn(&str) -> Option<Value>) {
         for (name, rule) in &config.tags {
             if let TagSource::Registry(group) = &rule.source {
-                self.add(name, rule, device.tag(group).map(Vec::from), None);
+                self.add(name, rule, value_of(group), None);
             }
         }
     }
@@ -157,20 +187,20 @@ impl<'c> Tags<'c> {
         &mut self,
         name: &'c str,
         rule: &'c TagRule,
-        value: Option<Vec<u8>>,
+        value: Option<Value>,
         issuer: Option<Vec<u8>>,
     ) {
-        let value = value.filter(|value| !value.is_empty());
+        let value = value.filter(|value| !value.bytes.is_empty());
         self.0.extend(value.map(|value| Tag { name, rule, value, issuer }));
     }
 
-    /// Adds the client's address if a limit may need it in place of a missing tag. Asking the proxy has
-    /// a cost, so this is not done for every request.
-    pub fn add_stand_in(&mut self, config: &Config, proxy: &impl Proxy) {
+    /// Adds the client's address if a limit may count by it in place of a missing tag. Asking the
+    /// proxy has a cost, so this is not done for every request.
+    pub fn add_fallback_address(&mut self, config: &Config, proxy: &impl Proxy) {
         static ADDRESS: TagRule = TagRule::of_connection(ConnectionFact::Address);
         let lacks_one = self.0.len() < config.tags.len();
         if lacks_one && !config.limits.is_empty() && self.get("address").is_none() {
-            self.add("address", &ADDRESS, proxy.connection(ConnectionFact::Address), None);
+            self.add("address", &ADDRESS, address(config, proxy), None);
         }
     }
 
@@ -183,13 +213,6 @@ impl<'c> Tags<'c> {
     }
 }
 
-/// Repeated values are one value, as in HTTP: taking just one would let the application and Weir
-/// each see another.
-fn joined(mut values: impl Iterator<Item = impl Into<Vec<u8>>>) -> Option<Vec<u8>> {
-    let first = values.next()?.into();
-    Some(values.fold(first, |mut all, next| {
-        all.push(b',');
-        all.extend(next.into());
-        all
-    }))
+fn address(config: &Config, proxy: &impl Proxy) -> Option<Value> {
+    Some(Value::of_address(proxy.connection(ConnectionFact::Address)?, config.ipv6_prefix))
 }

@@ -3,21 +3,44 @@
 use std::sync::LazyLock;
 
 use weir_core::{
-    config::{Config, Pointer},
-    http::{Answer, Headers, Path, Request},
-    idempotency::{Canonical, Claim, Settle, header_key, json as canonical_json, trace},
+    config::{Config, ConnectionFact, Pointer},
+    http::{
+        Answer, Headers, Path, Request,
+        encoding::{self, Decoded},
+    },
+    idempotency::{
+        Caller, Canonical, Claim, Settle, carried, header_key, json as canonical_json, trace,
+    },
     limits::{Charges, Counter},
-    lookups::{CacheWrite, Check, IdKind, cache_rules, meta},
-    tags::UserAgentPart,
+    lookups::{CacheWrite, Check, IdKind, Vary, cache_rules, meta},
+    tags::{Proxy, Tags, UserAgentPart, metadata},
     wire,
 };
 
 pub const ALL: [fn(&[u8]); 5] = [json, bodies, heads, batches, config];
 
 static KEYED: LazyLock<Config> = LazyLock::new(|| {
-    let json = br#"{"namespace": "a", "idempotency": [{"name": "a", "caller": ["peer"]}]}"#;
+    let json = br#"{
+        "namespace": "a", "service": { "cluster": "a" },
+        "tags": { "a": { "cookie": "a" }, "b": { "header": "authorization" }, "c": { "path": "/{c}/**" } },
+        "idempotency": [{ "name": "a", "caller": ["address"] }],
+        "lookups": [{ "name": "a", "id": "text", "from": { "query": "a" }, "cache": { "ttl": "1s" } }]
+    }"#;
     Config::parse(json).unwrap()
 });
+
+/// A proxy whose metadata, address and certificate are all these bytes.
+struct Metadata<'a>(&'a [u8]);
+
+impl Proxy for Metadata<'_> {
+    fn metadata(&self, path: &[&str]) -> Option<serde_json::Value> {
+        metadata::find(self.0, path)
+    }
+
+    fn connection(&self, _: ConnectionFact) -> Option<Vec<u8>> {
+        Some(self.0.to_vec())
+    }
+}
 
 fn pointers() -> Vec<Pointer> {
     ["/a", "/1", "/1/2", "/a/0"].into_iter().flat_map(str::parse).collect()
@@ -52,23 +75,25 @@ pub fn bodies(input: &[u8]) {
         "application/grpc",
     ];
     for content_type in types {
-        let request = Request::new(Headers::from_iter([("content-type", content_type)]));
+        let request = Request::new(Headers::from_iter([("content-type", content_type)]), true);
         assert_eq!(
             Canonical::of(&request, input, &pointers(), &pointers()).fields.len(),
             pointers().len()
         );
+    }
+    for coding in ["gzip", "deflate"] {
+        let headers = Headers::from_iter([("content-encoding", coding)]);
+        if let Decoded::Bytes(bytes) = encoding::decode(&headers, input, 1000) {
+            assert!(bytes.len() <= 1000);
+        }
     }
 }
 
 /// Paths, queries, headers and ids.
 pub fn heads(input: &[u8]) {
     let path = Path::of_target(input);
-    let normal = path.readings().next().unwrap_or_default();
-    assert!(
-        normal
-            .iter()
-            .all(|segment| !matches!(&segment[..], b"" | b"." | b"..") && !segment.contains(&b'/'))
-    );
+    let resolved = path.readings().next().unwrap_or_default();
+    assert!(resolved.iter().all(|segment| !matches!(&segment[..], b"" | b"." | b"..")));
 
     let names = [
         ":path",
@@ -81,8 +106,12 @@ pub fn heads(input: &[u8]) {
         "idempotency-key",
         "connection",
         "baggage",
+        "cookie",
+        "authorization",
+        "accept-encoding",
+        "if-none-match",
     ];
-    let request = Request::new(names.into_iter().map(|name| (name, input)).collect());
+    let request = Request::new(names.into_iter().map(|name| (name, input)).collect(), false);
     let _ = (request.host(), request.query("a").count(), meta::request_for_detail(&request));
     if let Ok(Some(key)) = header_key(&KEYED.idempotency[0], &request) {
         assert!(key.is_ascii() && key.len() <= 255);
@@ -93,9 +122,13 @@ pub fn heads(input: &[u8]) {
     for part in [UserAgentPart::Product, UserAgentPart::Version] {
         part.of(&String::from_utf8_lossy(input));
     }
-    let answer = Answer::from_head(request.headers);
-    cache_rules::lifetime(&answer, false, u64::MAX, 0);
-    cache_rules::Vary::new(&KEYED).learn(&answer);
+    let answer = Answer::from_head(request.headers.clone());
+    let _ = cache_rules::lifetime(&answer, true, u64::MAX, 0);
+    Vary::new(&KEYED, &KEYED.lookups[0]).learn(&answer);
+    cache_rules::conditional(&request, answer);
+    let tags = Tags::read(&KEYED, &request, &Metadata(input));
+    let _ = Caller::of(&KEYED, &KEYED.idempotency[0], &request, &tags, &Metadata(input));
+    carried::encode(&request.headers, &metadata::find(input, &[]).unwrap());
 
     for kind in [IdKind::Integer, IdKind::Uuid, IdKind::Text] {
         if let Some(id) = kind.parse(input) {

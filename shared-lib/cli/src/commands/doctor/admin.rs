@@ -36,6 +36,13 @@ pub fn items(list: &Value) -> impl Iterator<Item = &Value> {
     list.as_array().into_iter().flatten()
 }
 
+/// Every value that stands under this name, at any depth.
+pub fn all_named<'v>(value: &'v Value, name: &str) -> Vec<&'v Value> {
+    let members = value.as_object().into_iter().flat_map(|members| members.values());
+    let deeper = members.chain(items(value)).flat_map(|child| all_named(child, name));
+    value.get(name).into_iter().chain(deeper).collect()
+}
+
 /// Whether this is the `typed_config` of an extension with this message name.
 pub fn is(typed: &Value, message: &str) -> bool {
     typed["@type"].as_str().and_then(|url| url.rsplit('.').next()) == Some(message)
@@ -79,12 +86,11 @@ impl Proxy {
         &delivered.unwrap_or(filter)["typed_config"]
     }
 
-    pub fn routes<'p>(&'p self, manager: &'p Value) -> impl Iterator<Item = &'p Value> {
+    pub fn route_config<'p>(&'p self, manager: &'p Value) -> &'p Value {
         let discovered = self
             .dumped("dynamic_route_configs", "/route_config")
             .find(|found| found["name"] == manager["rds"]["route_config_name"]);
-        let hosts = items(&discovered.unwrap_or(&manager["route_config"])["virtual_hosts"]);
-        hosts.flat_map(|host| items(&host["routes"]))
+        discovered.unwrap_or(&manager["route_config"])
     }
 
     pub fn cluster(&self, name: &str) -> Option<&Value> {

@@ -2,30 +2,16 @@
 
 use std::collections::HashSet;
 
-use serde_json::Value;
-use weir_core::{
-    config::{Config, ConnectionFact, OnMissing, TagSource},
-    http::grpc::MIRROR_PATH,
-};
+use weir_core::config::{Config, OnMissing};
 
 use super::{
     Level::{self, Problem, Warning},
     Report,
     admin::{Proxy, connection_managers, is, items},
+    detach,
+    placed::{Found, Placed},
+    routes,
 };
-
-/// One Weir filter in one filter chain.
-struct Placed<'p> {
-    proxy: &'p Proxy,
-    manager: &'p Value,
-    /// The `typed_config` of the other filters.
-    before: &'p [&'p Value],
-    after: &'p [&'p Value],
-    plugin: &'p Value,
-    config: &'p Config,
-}
-
-type Found = Option<(Level, String)>;
 
 /// Returns the filter JSON of each filter that it found.
 pub fn check_all(proxy: &Proxy, report: &mut Report) -> Vec<Config> {
@@ -86,8 +72,12 @@ impl Placed<'_> {
             ("failure_policy", self.failure_policy()),
             ("service", self.service()),
             ("token", self.token()),
-            ("detach", self.detach()),
-            ("grpc_replay", self.grpc_replay()),
+            ("idle_timeout", self.idle_timeout()),
+            ("detach", detach::check(self)),
+            ("grpc_replay", routes::grpc_replay(self)),
+            ("retries", routes::retries(self)),
+            ("route", routes::freshness(self)),
+            ("route_names", routes::names(self)),
             ("authn", self.authn()),
             ("authz", self.authz()),
             ("address", self.address()),
@@ -129,34 +119,15 @@ impl Placed<'_> {
         (!is_passed).then_some((Warning, finding))
     }
 
-    fn detach(&self) -> Found {
-        let detaching = self.config.idempotency.iter().filter_map(|rule| rule.detach.as_ref());
-        detaching.map(|detach| &detach.cluster).find_map(|name| {
-            Some((Problem, format!("the cluster {name:?} {}", self.detach_fault(name)?)))
-        })
-    }
-
-    fn detach_fault(&self, cluster: &str) -> Option<&'static str> {
-        let proxy = self.proxy;
-        let Some(cluster) = proxy.cluster(cluster) else { return Some("is unknown to Envoy") };
-        let listener = proxy.listener_behind(cluster);
-        if !listener.unwrap_or(cluster).to_string().contains("x-envoy-internal") {
-            return Some("shows x-envoy-internal to the application; see `weir render`");
-        }
-        let differs = |inner| proxy.routes(inner).ne(proxy.routes(self.manager));
-        connection_managers(listener?).any(differs).then_some("has other routes than the filter")
-    }
-
-    fn grpc_replay(&self) -> Found {
-        let is_routed =
-            self.proxy.routes(self.manager).any(|it| it["match"]["path"] == MIRROR_PATH);
-        let finding = format!("no route has the path {MIRROR_PATH}, so gRPC is not replayed");
-        (self.config.grpc_replay && !is_routed).then_some((Problem, finding))
+    fn idle_timeout(&self) -> Found {
+        let finding = "`stream_idle_timeout` is off, so a request that was paused when the filter \
+                       trapped never ends";
+        (self.manager["stream_idle_timeout"] == "0s").then(|| (Problem, finding.into()))
     }
 
     fn authn(&self) -> Found {
         let mut tags = self.config.tags.iter();
-        let (tag, _) = tags.find(|(_, tag)| matches!(tag.source, TagSource::Jwt { .. }))?;
+        let (tag, _) = tags.find(|(_, tag)| tag.source.is_jwt())?;
         let payload = self.config.jwt_payload.as_str();
         let is_verified = (self.before.iter().filter(|typed| is(typed, "JwtAuthentication")))
             .flat_map(|typed| typed["providers"].as_object())
@@ -180,8 +151,7 @@ impl Placed<'_> {
 
     fn address(&self) -> Found {
         let config = self.config;
-        let is_used = (config.tags.values())
-            .any(|tag| matches!(tag.source, TagSource::Connection(ConnectionFact::Address)))
+        let is_used = (config.tags.values()).any(|tag| tag.source.is_address())
             || (config.limits.iter())
                 .any(|limit| !limit.per.is_empty() && limit.on_missing == OnMissing::Address);
         let finding = "`use_remote_address` is off, so `address` is the last entry of \

@@ -1,7 +1,10 @@
 //! `weir doctor`: reads a running Envoy and the stores, and changes nothing.
 
 mod admin;
+mod detach;
 mod filter;
+mod placed;
+mod routes;
 mod stores;
 mod version;
 

@@ -1,0 +1,120 @@
+//! What the name of a header or a parameter says about its value. Names are in lower case.
+
+/// Frameworks let these stand in for the request's method.
+pub const METHOD_OVERRIDES: [&str; 3] =
+    ["x-http-method-override", "x-http-method", "x-method-override"];
+
+fn has_word(name: &str, is_wanted: impl FnMut(&str) -> bool) -> bool {
+    name.split(['-', '_', '.']).any(is_wanted)
+}
+
+/// Whether a value is usually a secret.
+pub fn is_credential(name: &str) -> bool {
+    const PARTS: [&str; 20] = [
+        "assertion",
+        "auth",
+        "bearer",
+        "cookie",
+        "credential",
+        "hmac",
+        "jwt",
+        "licenc",
+        "licens",
+        "passcode",
+        "passphrase",
+        "passw",
+        "secret",
+        "sessid",
+        "session",
+        "signature",
+        "subscription",
+        "ticket",
+        "token",
+        "apikey",
+    ];
+    const WORDS: [&str; 10] =
+        ["access", "cert", "keyid", "otp", "pass", "pin", "pwd", "sid", "sig", "sign"];
+    !name.starts_with(':')
+        && (PARTS.iter().any(|part| name.contains(part))
+            || has_word(name, |word| word.ends_with("key") || WORDS.contains(&word)))
+}
+
+/// Whether a value usually says who is calling, or for whom.
+pub fn is_identity(name: &str) -> bool {
+    const PARTS: [&str; 20] = [
+        "account",
+        "app-id",
+        "appid",
+        "client-id",
+        "clientid",
+        "consumer",
+        "customer",
+        "device",
+        "email",
+        "identity",
+        "login",
+        "member",
+        "merchant",
+        "organi",
+        "principal",
+        "project",
+        "subject",
+        "tenant",
+        "user",
+        "workspace",
+    ];
+    PARTS.iter().any(|part| name.contains(part))
+        || has_word(name, |word| matches!(word, "actor" | "org" | "owner" | "sub" | "uid"))
+}
+
+/// Whether a header is about one attempt, or about the way that it came.
+pub fn is_per_attempt(name: &str) -> bool {
+    const NAMES: [&str; 10] = [
+        "b3",
+        "baggage",
+        "cf-connecting-ip",
+        "cf-ray",
+        "forwarded",
+        "newrelic",
+        "via",
+        "x-envoy-external-address",
+        "x-forwarded-for",
+        "x-real-ip",
+    ];
+    const PARTS: [&str; 6] =
+        ["correlation", "request-id", "requestid", "trace", "x-b3-", "x-datadog-"];
+    const WORDS: [&str; 8] =
+        ["attempt", "attempts", "date", "nonce", "retry", "telemetry", "time", "timestamp"];
+    NAMES.contains(&name)
+        || PARTS.iter().any(|part| name.contains(part))
+        || has_word(name, |word| WORDS.contains(&word))
+}
+
+/// Whether a header is one that protocols, browsers and proxies add, and that names no user.
+pub fn is_routine(name: &str) -> bool {
+    const NAMES: [&str; 18] = [
+        "cache-control",
+        "connection",
+        "dnt",
+        "expect",
+        "keep-alive",
+        "origin",
+        "pragma",
+        "prefer",
+        "priority",
+        "referer",
+        "te",
+        "trailer",
+        "transfer-encoding",
+        "x-forwarded-host",
+        "x-forwarded-port",
+        "x-forwarded-proto",
+        "x-forwarded-scheme",
+        "x-requested-with",
+    ];
+    const PREFIXES: [&str; 8] =
+        [":", "accept", "content-", "grpc-", "if-", "sec-", "x-envoy-", "x-weir-"];
+    NAMES.contains(&name)
+        || PREFIXES.iter().any(|prefix| name.starts_with(prefix))
+        || has_word(name, |word| matches!(word, "agent" | "version"))
+}

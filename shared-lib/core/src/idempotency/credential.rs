@@ -1,0 +1,195 @@
+//! What a retry must repeat before it may see the first request's answer.
+
+use serde_json::Value;
+
+use crate::{
+    config::{Config, ConnectionFact, IdempotencyRule, KeySource, TagSource},
+    http::{Request, form_fields, names, split_at, split_unquoted},
+    tags::{Proxy, Tag, Tags, metadata::JWT_NAMESPACE},
+};
+
+const CERTIFICATE_HEADER: &str = "x-forwarded-client-cert";
+
+/// Claims that differ between two tokens of one user, or that all of an issuer's tokens share.
+const IMPERSONAL_CLAIMS: [&str; 14] = [
+    "at_hash",
+    "aud",
+    "auth_time",
+    "c_hash",
+    "exp",
+    "iat",
+    "iss",
+    "jti",
+    "nbf",
+    "nonce",
+    "orig_iat",
+    "origin_jti",
+    "session_state",
+    "sid",
+];
+
+type Parts = Vec<Vec<u8>>;
+
+pub struct Credential {
+    /// To be hashed. `None` where the caller's own tags prove enough.
+    pub parts: Option<Parts>,
+    /// Nothing in the request tells its sender from others behind the same address or gateway.
+    pub is_anonymous: bool,
+}
+
+/// Where credentials are looked for.
+pub struct Evidence<'a, P> {
+    pub config: &'a Config,
+    pub rule: &'a IdempotencyRule,
+    pub request: &'a Request,
+    pub tags: &'a Tags<'a>,
+    pub caller: &'a [&'a Tag<'a>],
+    pub proxy: &'a P,
+}
+
+impl<P: Proxy> Evidence<'_, P> {
+    pub fn credential(&self) -> Credential {
+        let is_verified = self.caller_is(|source| source.is_jwt() || is_peer(source));
+        let by_token = is_verified && !self.caller_is(is_peer);
+        if let Some(parts) = self.named_tags().or_else(|| by_token.then(|| self.subject())) {
+            return Credential {
+                parts: Some(parts).filter(|it| !it.is_empty()),
+                is_anonymous: false,
+            };
+        }
+
+        // Stored credentials end after the issuer and subject, so all else is added only if present.
+        let mut parts: Parts = self.request.headers.all("authorization").map(Vec::from).collect();
+        parts.push(Vec::new());
+        self.add_tokens(&mut parts);
+        self.add_others(&mut parts);
+        let found_none = parts.len() == 1;
+        Credential {
+            is_anonymous: found_none && self.caller_is(TagSource::is_shared),
+            parts: (!(found_none && is_verified)).then_some(parts),
+        }
+    }
+
+    fn caller_is(&self, holds: impl Fn(&TagSource) -> bool) -> bool {
+        self.caller.iter().all(|tag| holds(&tag.rule.source))
+    }
+
+    fn caller_has(&self, holds: impl Fn(&TagSource) -> bool) -> bool {
+        !self.caller_is(|source| !holds(source))
+    }
+
+    /// `None` unless the rule names tags and the request has them all: a user who logs in some
+    /// other way must not pass for all others who do.
+    fn named_tags(&self) -> Option<Parts> {
+        let tags = self.rule.credential.as_ref()?.iter().map(|name| self.tags.get(name));
+        Some(tags.collect::<Option<Vec<_>>>()?.into_iter().flat_map(tag_parts).collect())
+    }
+
+    /// What the verified token says of its user beyond the caller's tags. A fresh one says the same.
+    fn subject(&self) -> Parts {
+        let in_caller = |name: &str| {
+            self.caller_has(|it| matches!(it, TagSource::Jwt { claim, .. } if claim == &[name]))
+        };
+        if in_caller("sub") {
+            return Parts::new();
+        }
+        let claims = self.proxy.metadata(&[JWT_NAMESPACE, &self.config.jwt_payload]);
+        personal_claims(&claims.unwrap_or_default(), in_caller)
+    }
+
+    /// Envoy removes a token that it verified, so its claims may be all that is left of it.
+    fn add_tokens(&self, parts: &mut Parts) {
+        let Some(Value::Object(tokens)) = self.proxy.metadata(&[JWT_NAMESPACE]) else { return };
+        for claims in tokens.values() {
+            let claim = |name| claims.get(name).and_then(Value::as_str).map(Vec::from);
+            parts.extend(["iss", "sub"].map(|name| claim(name).unwrap_or_default()));
+            if claim("sub").is_none() {
+                parts.extend(personal_claims(claims, |_| false));
+            }
+        }
+    }
+
+    fn add_others(&self, parts: &mut Parts) {
+        let mut found: Vec<(&str, Vec<u8>, Vec<u8>)> = Vec::new();
+        let headers = self.request.headers.iter().filter(|(name, _)| self.binds_header(name));
+        found.extend(headers.map(|(name, value)| ("header", name.into(), value.into())));
+        let cookies = self.request.cookies();
+        found.extend(cookies.map(|(name, value)| ("cookie", name.into(), value.into())));
+        for (name, value) in form_fields(self.request.raw_query()) {
+            let text = String::from_utf8_lossy(&name);
+            let in_caller =
+                self.caller_has(|it| matches!(it, TagSource::Query(own) if *own == text));
+            if !in_caller && names::is_credential(&text.to_ascii_lowercase()) {
+                found.push(("parameter", name, value));
+            }
+        }
+        let in_caller = |tag: &Tag| self.caller.iter().any(|own| own.name == tag.name);
+        for tag in self.tags.iter().filter(|tag| tag.rule.is_secret && !in_caller(tag)) {
+            found.push(("tag", tag.name.into(), tag.identity().join(&0)));
+        }
+        let certificate = self.proxy.certificate();
+        let forwarded = self.request.headers.members(CERTIFICATE_HEADER).map(forwarded_identity);
+        let own = certificate.clone().filter(|_| self.caller_has(is_peer));
+        for identity in certificate.into_iter().chain(forwarded) {
+            if Some(&identity) != own.as_ref() {
+                found.push(("certificate", identity, Vec::new()));
+            }
+        }
+
+        found.sort_by(|a, b| (a.0, &a.1).cmp(&(b.0, &b.1)));
+        found.dedup();
+        parts.extend(found.into_iter().flat_map(|(kind, name, value)| [kind.into(), name, value]));
+    }
+
+    /// Where the caller's tags name no user, any header that is not known to be harmless may.
+    fn binds_header(&self, name: &str) -> bool {
+        let is_it = |source: &TagSource| matches!(source, TagSource::Header(own) if **own == *name);
+        let is_forwarded = |tag: &Tag| tag.rule.forward.as_deref() == Some(name);
+        let bound_otherwise = || {
+            matches!(name, "authorization" | "cookie" | CERTIFICATE_HEADER)
+                || name.contains("idempoten")
+                || matches!(&self.rule.key, Some(KeySource::Header(key)) if **key == *name)
+                || self.caller_has(is_it)
+                || self.tags.iter().any(is_forwarded)
+        };
+        let may_name_a_user = || names::is_identity(name) || self.caller_is(TagSource::is_shared);
+        !bound_otherwise()
+            && (names::is_credential(name)
+                || !names::is_routine(name) && !names::is_per_attempt(name) && may_name_a_user())
+    }
+}
+
+fn is_peer(source: &TagSource) -> bool {
+    matches!(source, TagSource::Connection(ConnectionFact::Peer))
+}
+
+pub(super) fn tag_parts(tag: &Tag) -> [Vec<u8>; 3] {
+    let [issuer, value] = tag.identity();
+    [tag.name.as_bytes(), issuer, value].map(Vec::from)
+}
+
+/// The subject or, in a token that has none, every claim that may stand for one.
+fn personal_claims(claims: &Value, is_known: impl Fn(&str) -> bool) -> Parts {
+    let has_subject = claims.get("sub").is_some();
+    let is_personal = |name: &str| {
+        if has_subject {
+            name == "sub"
+        } else {
+            !IMPERSONAL_CLAIMS.contains(&name) && !is_known(name)
+        }
+    };
+    let personal = claims.as_object().into_iter().flatten().filter(|(name, _)| is_personal(name));
+    personal.flat_map(|(name, value)| [name.clone().into(), value.to_string().into()]).collect()
+}
+
+/// Of one element of `x-forwarded-client-cert`. Its hash changes when the certificate is renewed,
+/// so it counts only where there is no name.
+fn forwarded_identity(element: &[u8]) -> Vec<u8> {
+    let field = |wanted: &&str| {
+        let mut fields = split_unquoted(element, b';').map(|field| split_at(field, b'='));
+        fields.find(|(name, value)| {
+            name.eq_ignore_ascii_case(wanted.as_bytes()) && !matches!(*value, b"" | b"\"\"")
+        })
+    };
+    ["uri", "subject", "dns", "hash"].iter().find_map(field).map_or(element, |(_, it)| it).to_vec()
+}

@@ -1,0 +1,106 @@
+//! The cache's key within one document: everything that may shape the application's answer.
+
+use std::collections::BTreeSet;
+
+use crate::{
+    config::{Config, IdSource, LookupRule},
+    digest::{Hasher, ShortDigest},
+    http::{Answer, Request, names},
+};
+
+/// The most request headers that a rule's answers may vary by.
+const MAX_VARY: usize = 8;
+
+/// Proxies write these, and frameworks build URLs or choose a handler from them, or a format. So an
+/// application that answers by them seldom lists them in `Vary`.
+const ALWAYS: [&str; 14] = [
+    ":authority",
+    ":path",
+    ":scheme",
+    "accept",
+    "forwarded",
+    "x-envoy-original-path",
+    "x-forwarded-host",
+    "x-forwarded-port",
+    "x-forwarded-prefix",
+    "x-forwarded-proto",
+    "x-forwarded-scheme",
+    "x-forwarded-ssl",
+    "x-original-url",
+    "x-rewrite-url",
+];
+
+/// Where Envoy sends a request.
+#[derive(PartialEq, Eq)]
+pub enum Destination {
+    /// The names of its virtual host, route and cluster.
+    Named([Vec<u8>; 3]),
+    /// The route has no name, or is yet to be chosen again. So this holds the cluster and the
+    /// metadata, and every header counts, because a route may match on any.
+    Unknown([Vec<u8>; 2]),
+}
+
+/// The request headers that a rule's answers have been seen to vary by.
+///
+/// A variant is a digest of these names with their values, and an answer is stored only under one
+/// that covers its `Vary`. So proxies that know different names miss, but never mismatch.
+#[derive(Clone, Debug)]
+pub struct Vary {
+    names: BTreeSet<String>,
+    max: usize,
+    /// The fields of the meta view, which is stored with the document.
+    fields: Vec<String>,
+}
+
+impl Vary {
+    pub fn new(config: &Config, rule: &LookupRule) -> Self {
+        let forwarded = config.tags.values().filter_map(|tag| tag.forward.as_deref());
+        let mut names: BTreeSet<_> = forwarded.chain(ALWAYS).map(str::to_owned).collect();
+        if let IdSource::Header(id) = &rule.from {
+            names.insert(id.to_string());
+        }
+        let fields = rule.cache.iter().flat_map(|cache| &cache.meta).map(ToString::to_string);
+        // Two rules may share a bloom's documents, and only one of them be public.
+        let fields = fields.chain(rule.is_public().then(|| "public".to_owned())).collect();
+        Self { max: names.len() + MAX_VARY, names, fields }
+    }
+
+    /// Says whether the answer can be cached under the names that are now known.
+    pub fn learn(&mut self, answer: &Answer) -> bool {
+        let listed = answer.headers.members("vary");
+        let mut names: BTreeSet<_> =
+            listed.map(|name| String::from_utf8_lossy(name).to_ascii_lowercase()).collect();
+        if answer.headers.has("content-encoding") {
+            names.insert("accept-encoding".to_owned());
+        }
+        let fits = !names.contains("*") && self.names.union(&names).count() <= self.max;
+        if fits {
+            self.names.append(&mut names);
+        }
+        fits
+    }
+
+    pub fn variant(&self, request: &Request, destination: &Destination) -> ShortDigest {
+        let (place, is_known): (&[_], _) = match destination {
+            Destination::Named(names) => (names, true),
+            Destination::Unknown(facts) => (facts, false),
+        };
+        let is_for_the_cache = |name: &str| name.starts_with("if-") || name == ":method";
+        let mut keyed: Vec<_> = (request.headers.iter())
+            .filter(|(name, _)| {
+                self.names.contains(&name.replace('_', "-"))
+                    || self.names.contains(*name)
+                    || !is_known && !names::is_per_attempt(name) && !is_for_the_cache(name)
+            })
+            .collect();
+        keyed.sort_by_key(|(name, _)| *name);
+        let learned = self.names.iter().filter(|name| !ALWAYS.contains(&name.as_str()));
+        Hasher::new("variant 2")
+            .list(&self.fields)
+            .list(place)
+            .list(learned)
+            .list(keyed.into_iter().flat_map(|(name, value)| [name.as_bytes(), value]))
+            .finish()
+            .short()
+    }
+}

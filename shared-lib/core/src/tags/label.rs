@@ -1,0 +1,53 @@
+//! Tags as people may see them.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+use crate::digest::Hasher;
+
+/// Longer values are cut short in logs and listings. Keys always use all of a value.
+const MAX_SHOWN_BYTES: usize = 128;
+const MASKED: &str = "secret:";
+
+pub(super) fn shown(bytes: &[u8]) -> String {
+    String::from_utf8_lossy(bytes.get(..MAX_SHOWN_BYTES).unwrap_or(bytes)).into_owned()
+}
+
+/// Stands for a credential, and tells it from others.
+pub fn mask(secret: &[u8]) -> String {
+    format!("{MASKED}{:08x}", Hasher::new("secret").part(secret).finish().number() as u32)
+}
+
+/// A tag as people may see it.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Label {
+    pub tag: String,
+    pub value: String,
+    pub issuer: Option<String>,
+}
+
+impl Label {
+    pub fn is_masked(&self) -> bool {
+        self.value.starts_with(MASKED)
+    }
+}
+
+impl fmt::Display for Label {
+    /// `tag=value`, escaped so that a value cannot pose as another tag or another line.
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
+        const ESCAPED: &AsciiSet = &CONTROLS.add(b' ').add(b'%').add(b'"').add(b'\\');
+        write!(f, "{}={}", self.tag, utf8_percent_encode(&self.value, ESCAPED))
+    }
+}
+
+/// Items on one line, with spaces between.
+pub fn describe(items: impl IntoIterator<Item = impl fmt::Display>) -> String {
+    use fmt::Write;
+    let mut line = String::with_capacity(64);
+    for item in items {
+        let _ = write!(line, "{}{item}", if line.is_empty() { "" } else { " " });
+    }
+    line
+}
