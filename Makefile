@@ -5,6 +5,7 @@ export PATH := $(TOOLS)/bin:$(PATH)
 CONDA ?= $(shell command -v micromamba || command -v mamba || command -v conda || true)
 # By its path, because make looks a command up before it exports PATH.
 CARGO := "$(TOOLS)/bin/cargo"
+VENV := .tools/python
 WASM := --target wasm32-unknown-unknown
 WASM_FEATURES := --enable-bulk-memory --enable-nontrapping-float-to-int --enable-sign-ext \
 	--enable-simd --enable-multivalue --enable-reference-types
@@ -33,7 +34,7 @@ run: build
 	@exec target/debug/examples/demo
 
 # `make test ONLY=limits` runs the tests whose names contain that.
-test: module .tools/bin/wasm-bindgen-test-runner
+test: module .tools/bin/wasm-bindgen-test-runner $(VENV)/installed
 	CARGO_TARGET_WASM32_UNKNOWN_UNKNOWN_RUNNER=wasm-bindgen-test-runner \
 		$(CARGO) test --locked $(WASM) -p weir-core --test vectors
 	$(CARGO) build --locked --workspace --exclude weir-filter --all-targets
@@ -41,7 +42,10 @@ test: module .tools/bin/wasm-bindgen-test-runner
 	WEIR_TEST_BINARY=target/debug/weir \
 		$(CARGO) nextest run --locked --workspace --exclude weir-filter $(ONLY)
 
-lint: tools tests/fuzz/Cargo.lock
+lint: tools $(VENV)/installed tests/fuzz/Cargo.lock
+	$(VENV)/bin/ruff check
+	$(VENV)/bin/ruff format --check
+	$(VENV)/bin/mypy --strict --cache-dir target/mypy shared-lib
 	$(CARGO) fmt --all --check
 	$(CARGO) fmt --check $(FUZZ_CRATE)
 	$(CARGO) clippy --locked --workspace --all-targets -- -D warnings
@@ -64,6 +68,13 @@ tools: .tools/installed
 .tools/bin/wasm-bindgen-test-runner: .tools/installed
 	$(CARGO) install --locked --debug --force --root .tools --bin wasm-bindgen-test-runner \
 		wasm-bindgen-cli@$(WASM_BINDGEN)
+
+$(VENV)/installed: tests/requirements.txt .tools/installed
+	.tools/bin/python -m venv --clear $(VENV)
+	$(VENV)/bin/pip install --quiet --no-deps --requirement $<
+	@# Fails if a dependency is not pinned.
+	$(VENV)/bin/pip check
+	touch $@
 
 clean:
 	rm -rf dist target

@@ -8,6 +8,7 @@ mod faults;
 mod idempotency;
 mod limits;
 mod lookups;
+mod programs;
 mod stored;
 mod tags;
 
