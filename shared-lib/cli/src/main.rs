@@ -1,6 +1,7 @@
 //! The `weir` program: the service, and the commands for operating it.
 
 mod commands;
+mod envoy;
 mod files;
 mod output;
 mod render;

@@ -3,14 +3,29 @@
 use std::{net::IpAddr, path::PathBuf, time::Duration};
 
 use anyhow::Result;
-use serde_json::{Value, json};
-use weir_core::{config::Span, idempotency::carried};
+use weir_core::{
+    config::{Config, Span},
+    idempotency::carried,
+};
 
 use super::{
-    Address,
-    parts::{self, typed},
+    detach::{self, Routes},
+    host_port::HostPort,
+    parts,
 };
-use crate::files::read_config;
+use crate::{
+    envoy::{
+        any::Extension,
+        bootstrap::{Admin, Bootstrap, InternalListener, StaticResources},
+        cluster::{Cluster, Discovery, DnsLookupFamily, HttpProtocolOptions, HttpVersions},
+        connection_manager::{ConnectionManager, UpgradeConfig},
+        http_filters::{DataSource, HeaderMutation, HttpFilter},
+        listener::Listener,
+        route::{Route, RouteAction, RouteConfiguration, RouteMatch, VirtualHost},
+        wasm::AsyncDataSource,
+    },
+    files::read_config,
+};
 
 const APPLICATION: &str = "application";
 const DEFAULT_BUFFER_BYTES: usize = 1 << 20;
@@ -27,94 +42,92 @@ pub struct Args {
     module: String,
     /// Where Envoy takes requests.
     #[arg(long, value_name = "HOST:PORT", default_value = "127.0.0.1:8080")]
-    listen: Address,
+    listen: HostPort,
     /// Where Envoy serves its admin endpoint.
     #[arg(long, value_name = "HOST:PORT", default_value = "127.0.0.1:9901")]
-    admin: Address,
+    admin: HostPort,
     /// Where the application is.
     #[arg(long, value_name = "HOST:PORT", default_value = "127.0.0.1:8000")]
-    application: Address,
+    application: HostPort,
     /// Where `weir serve` is.
     #[arg(long, value_name = "HOST:PORT", default_value = "127.0.0.1:7070")]
-    service: Address,
+    service: HostPort,
     /// End a stream on which nothing has happened for this long, as one does whose filter has
     /// trapped. Default: 5m, or just over the longest `detach.timeout`.
     #[arg(long, value_name = "TIME")]
     idle_timeout: Option<Span>,
 }
 
-impl Address {
-    fn socket(&self) -> Value {
-        json!({ "socket_address": { "address": self.host, "port_value": self.port } })
+pub fn render(args: &Args) -> Result<Bootstrap> {
+    let (config, json) = read_config(&args.file)?;
+    let mut listeners = vec![ingress(args, &config, &json)];
+    let mut clusters = vec![cluster(APPLICATION, &args.application)];
+    clusters.extend(config.service.iter().map(|service| cluster(&service.cluster, &args.service)));
+    for name in detach::cluster_names(&config) {
+        listeners.push(detach::listener(name, Routes::Inline(routes(&config))));
+        clusters.push(detach::listener_cluster(name));
     }
+    let internal = Extension::new("envoy.bootstrap.internal_listener", InternalListener {});
+    Ok(Bootstrap {
+        admin: Admin { address: args.admin.address() },
+        bootstrap_extensions: vec![internal],
+        static_resources: StaticResources { listeners, clusters },
+    })
+}
 
-    /// It speaks as the client did. So gRPC gets HTTP/2, and callouts get HTTP/1.1, which costs less.
-    fn cluster(&self, name: &str) -> Value {
-        let either = json!({ "http_protocol_options": {}, "http2_protocol_options": {} });
-        let protocol = json!({ "use_downstream_protocol_config": either });
-        let mut cluster = parts::cluster(name, self.socket());
-        if self.host.parse::<IpAddr>().is_err() {
-            cluster["type"] = "STRICT_DNS".into();
-            cluster["dns_lookup_family"] = "V4_PREFERRED".into();
-        }
-        cluster["typed_extension_protocol_options"] = parts::http_options(protocol);
-        cluster
+fn ingress(args: &Args, config: &Config, json: &str) -> Listener {
+    let code = AsyncDataSource::Local(DataSource::Filename(args.module.clone()));
+    let weir = parts::weir_filter(FILTER, config, json, code, carried::TARGET_LISTENER);
+    let mut http_filters = vec![weir.into(), HttpFilter::router()];
+    if config.goes_by_route() {
+        // It changes nothing, but asks for the route. After `jwt_authn` or Lua has cleared the
+        // route, Weir would otherwise still be told the old one.
+        http_filters.insert(0, HttpFilter::new("weir-route", HeaderMutation::default()));
+    }
+    let manager = ConnectionManager {
+        stat_prefix: Some("ingress".into()),
+        // Otherwise Envoy takes the client's address from a header that the client wrote.
+        use_remote_address: Some(true),
+        stream_idle_timeout: Some(parts::idle_timeout(config, args.idle_timeout, IDLE_TIMEOUT)),
+        upgrade_configs: Some(vec![UpgradeConfig { upgrade_type: "websocket" }]),
+        route_config: Some(routes(config).into()),
+        http_filters,
+        ..Default::default()
+    };
+    let max_body = config.idempotency.iter().map(|rule| rule.max_body.0).max();
+    Listener {
+        address: Some(args.listen.address()),
+        // Envoy itself holds a keyed body while it is claimed, and answers 413 to one over this limit.
+        per_connection_buffer_limit_bytes: max_body.filter(|&bytes| bytes > DEFAULT_BUFFER_BYTES),
+        ..Listener::http("ingress", manager)
     }
 }
 
-pub fn render(args: &Args) -> Result<Value> {
-    let (config, json) = read_config(&args.file)?;
-    let mut clusters = vec![args.application.cluster(APPLICATION)];
-    let mut routes = vec![
-        json!({ "name": APPLICATION, "match": { "prefix": "/" }, "route": { "cluster": APPLICATION } }),
-    ];
-    if let Some(timeout) = parts::longest_detach(&config) {
-        // A route's default of 15 s would cut a detached request short.
-        routes[0]["route"]["timeout"] = parts::seconds(timeout).into();
-    }
-    if let Some(service) = &config.service {
-        clusters.push(args.service.cluster(&service.cluster));
-        if config.grpc_replay {
-            routes.insert(0, parts::mirror_route(&service.cluster));
-        }
-    }
-    let routes =
-        json!({ "virtual_hosts": [{ "name": "all", "domains": ["*"], "routes": routes }] });
-
-    let code = json!({ "local": { "filename": args.module } });
-    let wasm = parts::wasm(FILTER, &config, &json, code, carried::TARGET_LISTENER);
-    let mut filters = vec![json!({ "name": FILTER, "typed_config": wasm }), parts::router()];
-    if config.goes_by_route() {
-        filters.insert(0, parts::route_refresher());
-    }
-    let manager = json!({
-        "stat_prefix": "ingress",
-        // Otherwise Envoy takes the client's address from a header that the client wrote.
-        "use_remote_address": true,
-        "stream_idle_timeout": parts::idle_timeout(&config, args.idle_timeout, IDLE_TIMEOUT),
-        "upgrade_configs": [{ "upgrade_type": "websocket" }],
-        "route_config": routes,
-        "http_filters": filters,
+fn routes(config: &Config) -> RouteConfiguration {
+    let mirror_service = config.service.iter().filter(|_| config.grpc_replay);
+    let mut routes = Vec::from_iter(mirror_service.map(|it| parts::mirror_route(&it.cluster)));
+    routes.push(Route {
+        name: Some(APPLICATION.into()),
+        r#match: RouteMatch { prefix: Some("/".into()), ..Default::default() },
+        route: Some(RouteAction {
+            cluster: APPLICATION.into(),
+            // A route's default of 15 s would cut a detached request short.
+            timeout: parts::max_detach_timeout(config).map(Into::into),
+        }),
     });
-    let mut listeners = vec![
-        json!({ "name": "ingress", "address": args.listen.socket(), "filter_chains": parts::filter_chains(manager) }),
-    ];
-    // Envoy itself holds a keyed body while it is claimed, and answers 413 to one over this limit.
-    let largest_body = config.idempotency.iter().map(|rule| rule.max_body.0).max();
-    if let Some(bytes) = largest_body.filter(|&bytes| bytes > DEFAULT_BUFFER_BYTES) {
-        listeners[0]["per_connection_buffer_limit_bytes"] = bytes.into();
-    }
-    for name in parts::detach_clusters(&config) {
-        listeners.push(parts::detach_listener(name, ("route_config", routes.clone())));
-        clusters.push(parts::detach_cluster(name));
-    }
+    let host = VirtualHost { name: "all".into(), domains: vec!["*".into()], routes };
+    RouteConfiguration { name: None, virtual_hosts: vec![host] }
+}
 
-    Ok(json!({
-        "admin": { "address": args.admin.socket() },
-        "bootstrap_extensions": [{
-            "name": "envoy.bootstrap.internal_listener",
-            "typed_config": typed("bootstrap.internal_listener.v3.InternalListener", json!({})),
-        }],
-        "static_resources": { "listeners": listeners, "clusters": clusters },
-    }))
+/// It uses the client's HTTP version, so gRPC gets HTTP/2, and callouts get the cheaper HTTP/1.1.
+fn cluster(name: &str, upstream: &HostPort) -> Cluster {
+    let options = HttpProtocolOptions {
+        use_downstream_protocol_config: Some(HttpVersions::BOTH),
+        ..Default::default()
+    };
+    let dns = Discovery::StrictDns { dns_lookup_family: DnsLookupFamily::V4Preferred };
+    Cluster {
+        discovery: upstream.host.parse::<IpAddr>().is_err().then_some(dns),
+        ..parts::cluster(name, Some(upstream.address())).with_http_options(options)
+    }
 }

@@ -2,17 +2,35 @@
 //!
 //! It takes an EnvoyFilter, because a WasmPlugin cannot set `allow_on_headers_stop_iteration`.
 
-use std::{collections::BTreeMap, path::PathBuf, time::Duration};
+use std::{path::PathBuf, time::Duration};
 
 use anyhow::{Result, bail, ensure};
-use serde_json::{Value, json};
+use serde_json::Value;
 use weir_core::{
     config::{Config, Span},
     idempotency::carried,
 };
 
-use super::{Address, parts};
-use crate::files::{pair, read_config};
+use super::{
+    detach::{self, Routes},
+    envoy_filter::{
+        ConfigPatch, Context, EnvoyFilter, ListenerMatch, Metadata, Operation, PatchValue,
+    },
+    host_port::HostPort,
+    parts,
+};
+use crate::{
+    envoy::{
+        any::type_url,
+        connection_manager::ConnectionManager,
+        discovery::{ApiVersion, ConfigSource, ExtensionConfigSource, Rds},
+        duration::Seconds,
+        http_filters::{DataSource, HttpFilter, ROUTER, Rbac},
+        listener::NetworkFilter,
+        wasm::{AsyncDataSource, HttpUri, Wasm},
+    },
+    files::{pair, read_config},
+};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -36,7 +54,7 @@ pub struct Args {
     /// The Kubernetes service of `weir serve`, by its full name.
     #[arg(long, value_name = "HOST:PORT")]
     #[arg(default_value = "weir.weir-system.svc.cluster.local:7070")]
-    service: Address,
+    service: HostPort,
     /// Guard only this port, as the pod listens on it.
     #[arg(long)]
     port: Option<u16>,
@@ -67,52 +85,43 @@ fn sha256(text: &str) -> Result<String, &'static str> {
     digest.filter(|digest| digest.len() == 32).map(hex::encode).ok_or("expected 64 hex digits")
 }
 
-pub fn render(args: &Args) -> Result<Value> {
+pub fn render(args: &Args) -> Result<EnvoyFilter> {
     let (config, json) = read_config(&args.file)?;
     if args.before_authn {
-        check_it_needs_no_authn(&config)?;
+        ensure_no_authn_needed(&config)?;
     }
-    let usual_name = || format!("weir-{}", config.namespace.to_lowercase().replace('_', "-"));
-    let name = args.name.clone().unwrap_or_else(usual_name);
+    let default_name = || format!("weir-{}", config.namespace.to_lowercase().replace('_', "-"));
+    let name = args.name.clone().unwrap_or_else(default_name);
     let service = format!("outbound|{}||{}", args.service.port, args.service.host);
     let detached = format!("{name}-detached");
     let json = with_clusters(&json, &service, &detached)?;
 
     let target = if args.gateway { carried::TARGET_LISTENER } else { carried::TARGET_APPLICATION };
-    let wasm = parts::wasm(&name, &config, &json, args.code()?, target);
+    let weir = parts::weir_filter(&name, &config, &json, args.code()?, target);
     let mut patches = vec![
         // The agent downloads a module only for a filter that is delivered this way.
-        args.patch("EXTENSION_CONFIG", "ADD", json!({ "name": name, "typed_config": wasm })),
+        args.patch(Operation::Add, weir),
         args.insert_filter(&name),
         args.end_idle_streams(&config),
     ];
-    if !parts::detach_clusters(&config).is_empty() {
+    if !detach::cluster_names(&config).is_empty() {
         patches.extend(args.detach(&detached));
     }
     if config.grpc_replay {
-        patches.push(args.insert_mirror_route(&service));
+        let patch = args.patch(Operation::InsertFirst, parts::mirror_route(&service));
+        patches.push(patch.in_routes(args.gateway_routes()));
     }
 
-    let mut metadata = json!({ "name": name, "namespace": args.namespace });
+    let mut metadata = Metadata::new(&name, &args.namespace);
     if args.gateway && config.service.is_some() {
         // A gateway may be sent only the clusters that its routes name.
-        metadata["annotations"] =
-            json!({ "envoyfilter.istio.io/referenced-services": args.service.host });
+        let host = args.service.host.clone();
+        metadata.annotations.insert("envoyfilter.istio.io/referenced-services", host);
     }
-    Ok(envoy_filter(&metadata, &args.selector, &patches))
+    Ok(EnvoyFilter::new(metadata, &args.selector, patches))
 }
 
-pub fn envoy_filter(metadata: &Value, selector: &[(String, String)], patches: &[Value]) -> Value {
-    let labels: BTreeMap<_, _> = selector.iter().cloned().collect();
-    json!({
-        "apiVersion": "networking.istio.io/v1alpha3",
-        "kind": "EnvoyFilter",
-        "metadata": metadata,
-        "spec": { "workloadSelector": { "labels": labels }, "configPatches": patches },
-    })
-}
-
-fn check_it_needs_no_authn(config: &Config) -> Result<()> {
+fn ensure_no_authn_needed(config: &Config) -> Result<()> {
     ensure!(
         config.idempotency.is_empty() && config.lookups.is_empty(),
         "--before-authn: expected only limits, because idempotency and lookups would answer \
@@ -137,80 +146,54 @@ fn with_clusters(json: &str, service: &str, detached: &str) -> Result<String> {
 }
 
 impl Args {
-    fn code(&self) -> Result<Value> {
+    fn code(&self) -> Result<AsyncDataSource> {
+        let module = self.module.clone();
         match (self.module.split_once("://"), &self.sha256) {
-            (None, None) => return Ok(json!({ "local": { "filename": self.module } })),
+            (None, None) => return Ok(AsyncDataSource::Local(DataSource::Filename(module))),
             (None, Some(_)) => bail!("--sha256: Envoy does not check a module that is a file"),
             (Some(("http" | "https", _)), None) => bail!("expected --sha256 with this --module"),
             (Some(("http" | "https" | "oci", _)), _) => {}
             (Some(_), _) => bail!("--module: expected oci://, https://, http:// or a path"),
         }
         // The agent fetches it, not Envoy, so the cluster is never used.
-        let mut remote =
-            json!({ "http_uri": { "uri": self.module, "cluster": "_", "timeout": "30s" } });
-        if let Some(digest) = &self.sha256 {
-            remote["sha256"] = digest.as_str().into();
-        }
-        Ok(json!({ "remote": remote }))
+        let http_uri = HttpUri { uri: module, cluster: "_", timeout: Seconds(30.0) };
+        Ok(AsyncDataSource::Remote { http_uri, sha256: self.sha256.clone() })
     }
 
-    fn patch(&self, apply_to: &str, operation: &str, value: Value) -> Value {
-        json!({
-            "applyTo": apply_to,
-            "match": { "context": if self.gateway { "GATEWAY" } else { "SIDECAR_INBOUND" } },
-            "patch": { "operation": operation, "value": value },
-        })
+    fn patch(&self, operation: Operation, value: impl PatchValue) -> ConfigPatch {
+        let context = if self.gateway { Context::Gateway } else { Context::SidecarInbound };
+        ConfigPatch::new(context, operation, value)
     }
 
-    fn insert_filter(&self, name: &str) -> Value {
-        // When a download fails, the agent delivers an RBAC filter that denies everything.
-        let types = ["wasm.v3.Wasm", "rbac.v3.RBAC"]
-            .map(|name| parts::type_url(&format!("filters.http.{name}")));
-        let source = json!({ "ads": {}, "initial_fetch_timeout": "0s" });
-        let filter = json!({
-            "name": name,
-            "config_discovery": { "config_source": source, "type_urls": types },
-        });
-
-        let mut listener = self.connection_managers();
-        // Not relative to `jwt_authn` or `rbac`: with no policy they are absent, and so would Weir be.
-        let mut patch = if self.before_authn {
-            self.patch("HTTP_FILTER", "INSERT_FIRST", filter)
-        } else {
-            listener["filterChain"]["filter"]["subFilter"]["name"] = parts::ROUTER.into();
-            self.patch("HTTP_FILTER", "INSERT_BEFORE", filter)
+    /// Unlike plain Envoy, Istio needs no `weir-route` filter: its `fault` and `cors` filters ask
+    /// for the route, after authentication and before Weir.
+    fn insert_filter(&self, name: &str) -> ConfigPatch {
+        let source = ExtensionConfigSource {
+            config_source: ads(),
+            // When a download fails, the agent delivers an RBAC filter that denies everything.
+            type_urls: vec![type_url::<Wasm>(), type_url::<Rbac>()],
         };
-        patch["match"]["listener"] = listener;
-        patch
+        let filter =
+            HttpFilter { name: name.into(), typed_config: None, config_discovery: Some(source) };
+        // Not relative to `jwt_authn` or `rbac`: with no policy they are absent, and so would Weir be.
+        if self.before_authn {
+            self.patch(Operation::InsertFirst, filter).in_listeners(self.guarded_listeners())
+        } else {
+            let at_router = self.guarded_listeners().at_http_filter(ROUTER);
+            self.patch(Operation::InsertBefore, filter).in_listeners(at_router)
+        }
     }
 
-    fn end_idle_streams(&self, config: &Config) -> Value {
-        let timeout = parts::idle_timeout(config, self.idle_timeout, IDLE_TIMEOUT);
-        let manager = parts::connection_manager(json!({ "stream_idle_timeout": timeout }));
-        let mut patch = self.patch("NETWORK_FILTER", "MERGE", manager);
-        patch["match"]["listener"] = self.connection_managers();
-        patch
+    fn end_idle_streams(&self, config: &Config) -> ConfigPatch {
+        let manager = NetworkFilter::from(ConnectionManager {
+            stream_idle_timeout: Some(parts::idle_timeout(config, self.idle_timeout, IDLE_TIMEOUT)),
+            ..Default::default()
+        });
+        self.patch(Operation::Merge, manager).in_listeners(self.guarded_listeners())
     }
 
-    /// The listener match for those that get the filter.
-    fn connection_managers(&self) -> Value {
-        let mut listener = json!({});
-        if let Some(port) = self.port {
-            listener["portNumber"] = port.into();
-        }
-        if let Some(host) = &self.sni {
-            listener["filterChain"]["sni"] = host.as_str().into();
-        }
-        listener["filterChain"]["filter"]["name"] = parts::CONNECTION_MANAGER.into();
-        listener
-    }
-
-    fn insert_mirror_route(&self, service: &str) -> Value {
-        let mut patch = self.patch("HTTP_ROUTE", "INSERT_FIRST", parts::mirror_route(service));
-        if let Some(routes) = self.gateway_routes() {
-            patch["match"]["routeConfiguration"]["name"] = routes.into();
-        }
-        patch
+    fn guarded_listeners(&self) -> ListenerMatch {
+        ListenerMatch::connection_managers(self.port, self.sni.clone())
     }
 
     fn gateway_routes(&self) -> Option<String> {
@@ -218,49 +201,21 @@ impl Args {
         Some(self.routes.clone().unwrap_or_else(|| format!("http.{port}")))
     }
 
-    fn detach(&self, name: &str) -> Vec<Value> {
-        let Some(routes) = self.gateway_routes() else {
-            return vec![self.patch("CLUSTER", "ADD", sidecar_detach_cluster(name))];
+    fn detach(&self, name: &str) -> Vec<ConfigPatch> {
+        let Some(route_config_name) = self.gateway_routes() else {
+            return vec![self.patch(Operation::Add, detach::sidecar_cluster(name))];
         };
-        let rds = json!({
-            "route_config_name": routes,
-            // The same as Istio's own listener has, so that the two share one subscription.
-            "config_source": { "ads": {}, "initial_fetch_timeout": "0s", "resource_api_version": "V3" },
-        });
+        // The same as Istio's own listener has, so that the two share one subscription.
+        let config_source = ConfigSource { resource_api_version: Some(ApiVersion::V3), ..ads() };
+        let routes = Routes::Discovered(Rds { route_config_name, config_source });
         vec![
-            self.patch("LISTENER", "ADD", parts::detach_listener(name, ("rds", rds))),
-            self.patch("CLUSTER", "ADD", parts::detach_cluster(name)),
+            self.patch(Operation::Add, detach::listener(name, routes)),
+            self.patch(Operation::Add, detach::listener_cluster(name)),
         ]
     }
 }
 
-/// Istio's inbound cluster connects to where the client's connection was headed. A callout has no
-/// such connection, so this twin reads the address from a header, which the filter always writes.
-fn sidecar_detach_cluster(name: &str) -> Value {
-    let upstream_codec = json!({
-        "name": "envoy.filters.http.upstream_codec",
-        "typed_config": parts::typed("filters.http.upstream_codec.v3.UpstreamCodec", json!({})),
-    });
-    // Only the application's own answers pass an upstream filter, and a callout is tried once.
-    let options = json!({
-        "explicit_http_config": { "http_protocol_options": {} },
-        // Node.js and others close an idle connection after 5 s. A request that meets the close
-        // would have an unknown outcome.
-        "common_http_protocol_options": { "idle_timeout": "1s" },
-        "http_filters": [parts::detach_mutation(&[], "1 via_upstream"), upstream_codec],
-    });
-    json!({
-        "name": name,
-        "type": "ORIGINAL_DST",
-        "lb_policy": "CLUSTER_PROVIDED",
-        "original_dst_lb_config": { "use_http_header": true },
-        "connect_timeout": "1s",
-        "circuit_breakers": parts::no_circuit_breaker(),
-        // From any other address, Istio's iptables rules would send the request back to Envoy.
-        "upstream_bind_config": {
-            "source_address": { "address": "127.0.0.6", "port_value": 0 },
-            "extra_source_addresses": [{ "address": { "address": "::6", "port_value": 0 } }],
-        },
-        "typed_extension_protocol_options": parts::http_options(options),
-    })
+/// istiod, waited for with no timeout.
+fn ads() -> ConfigSource {
+    ConfigSource { initial_fetch_timeout: Some(Seconds::ZERO), ..Default::default() }
 }

@@ -1,13 +1,15 @@
 //! `weir render`: turns a filter JSON into configuration, so that nobody pastes JSON into YAML.
 
+mod detach;
 mod envoy;
+mod envoy_filter;
+mod host_port;
 mod istio;
 mod parts;
 mod reporter;
 
-use std::str::FromStr;
-
 use anyhow::Result;
+use serde_json::to_value;
 
 use crate::output::{Output, print, print_json};
 
@@ -23,25 +25,12 @@ pub enum Command {
 
 pub fn run(command: &Command, output: Output) -> Result<()> {
     let document = match command {
-        Command::Envoy(args) => envoy::render(args)?,
-        Command::Istio(args) => istio::render(args)?,
-        Command::Reporter(args) => reporter::render(args),
-    };
+        Command::Envoy(args) => to_value(envoy::render(args)?),
+        Command::Istio(args) => to_value(istio::render(args)?),
+        Command::Reporter(args) => match reporter::for_istio(args) {
+            Some(envoy_filter) => to_value(envoy_filter),
+            None => to_value(reporter::filter()),
+        },
+    }?;
     if output.json { print_json(&document) } else { print(&serde_saphyr::to_string(&document)?) }
-}
-
-#[derive(Clone)]
-struct Address {
-    host: String,
-    port: u16,
-}
-
-impl FromStr for Address {
-    type Err = &'static str;
-
-    fn from_str(text: &str) -> Result<Self, Self::Err> {
-        let parts = text.rsplit_once(':').and_then(|(host, port)| Some((host, port.parse().ok()?)));
-        let (host, port) = parts.ok_or("expected HOST:PORT")?;
-        Ok(Self { host: host.trim_matches(['[', ']']).to_owned(), port })
-    }
 }

@@ -1,9 +1,22 @@
 //! `weir render reporter`.
 
-use serde_json::{Value, json};
+use weir_core::idempotency::{REPORT_HEADER, REPORT_REQUEST_HEADER};
 
-use super::{istio::envoy_filter, parts};
-use crate::files::pair;
+use super::{
+    envoy_filter::{ConfigPatch, Context, EnvoyFilter, ListenerMatch, Metadata, Operation},
+    parts::{self, OUTCOME_FORMAT},
+};
+use crate::{
+    envoy::{
+        any::Extension,
+        http_filters::{HttpFilter, Mutation},
+        matcher::{
+            ExtensionWithMatcher, FieldMatcher, Matcher, OnMatch, Predicate, RequestHeaderInput,
+            SkipFilter, StringMatcher,
+        },
+    },
+    files::pair,
+};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -18,13 +31,29 @@ pub struct Args {
     name: String,
 }
 
-pub fn render(args: &Args) -> Value {
-    let Some(namespace) = &args.namespace else { return parts::reporter() };
-    let listener = json!({ "filterChain": { "filter": { "name": parts::CONNECTION_MANAGER } } });
-    let patch = json!({
-        "applyTo": "HTTP_FILTER",
-        "match": { "context": "SIDECAR_INBOUND", "listener": listener },
-        "patch": { "operation": "INSERT_FIRST", "value": parts::reporter() },
-    });
-    envoy_filter(&json!({ "name": args.name, "namespace": namespace }), &args.selector, &[patch])
+/// `None` unless the arguments name pods.
+pub fn for_istio(args: &Args) -> Option<EnvoyFilter> {
+    let metadata = Metadata::new(&args.name, args.namespace.as_ref()?);
+    let patch = ConfigPatch::new(Context::SidecarInbound, Operation::InsertFirst, filter())
+        .in_listeners(ListenerMatch::connection_managers(None, None));
+    Some(EnvoyFilter::new(metadata, &args.selector, vec![patch]))
+}
+
+/// The filter with which a backend's sidecar tells Weir how a keyed request ended. It turns that
+/// sidecar's retries off for the request too, and leaves all other requests alone.
+pub fn filter() -> HttpFilter {
+    let wants_report = Predicate::SinglePredicate {
+        input: Extension::new("header", RequestHeaderInput { header_name: REPORT_REQUEST_HEADER }),
+        value_match: StringMatcher { exact: "true" },
+    };
+    let skip_others = FieldMatcher {
+        predicate: Predicate::NotMatcher(wants_report.into()),
+        on_match: OnMatch { action: Extension::new("skip", SkipFilter {}) },
+    };
+    let extension_config = parts::header_mutation(
+        vec![Mutation::set("x-envoy-max-retries", "0"), Mutation::Remove(REPORT_REQUEST_HEADER)],
+        Mutation::set(REPORT_HEADER, OUTCOME_FORMAT),
+    );
+    let xds_matcher = Matcher::MatcherList { matchers: vec![skip_others] };
+    HttpFilter::new("weir-reporter", ExtensionWithMatcher { extension_config, xds_matcher })
 }

@@ -5,36 +5,48 @@ use std::collections::HashSet;
 use weir_core::config::{Config, OnMissing};
 
 use super::{
-    Level::{self, Problem, Warning},
-    Report,
-    admin::{Proxy, connection_managers, is, items},
     detach,
-    placed::{Found, Placed},
+    installed::InstalledFilter,
+    proxy::Proxy,
+    report::{
+        Fault,
+        Level::{self, Problem, Warning},
+        Report,
+    },
     routes,
+};
+use crate::envoy::{
+    any::{Any, StringValue},
+    duration::Seconds,
+    http_filters::{JwtAuthentication, Rbac},
+    wasm::{FailurePolicy, PluginConfig, Wasm},
 };
 
 /// Returns the filter JSON of each filter that it found.
 pub fn check_all(proxy: &Proxy, report: &mut Report) -> Vec<Config> {
     let mut configs = Vec::new();
-    for manager in proxy.listeners().flat_map(connection_managers) {
-        let filters = || items(&manager["http_filters"]);
-        let chain: Vec<_> = filters().map(|filter| proxy.typed_config(filter)).collect();
-        for (place, filter) in filters().enumerate() {
-            let (name, plugin) =
-                (filter["name"].as_str().unwrap_or_default(), &chain[place]["config"]);
-            if chain[place]["rules_stat_prefix"] == "wasm-default-deny" {
+    let undelivered = Any::default();
+    for manager in proxy.connection_managers() {
+        let filters = &manager.http_filters;
+        let chain: Vec<_> = filters
+            .iter()
+            .map(|filter| proxy.typed_config(filter).unwrap_or(&undelivered))
+            .collect();
+        for (index, filter) in filters.iter().enumerate() {
+            let (name, rbac) = (&filter.name, chain[index].unpack::<Rbac>());
+            if rbac.is_some_and(|rbac| rbac.rules_stat_prefix == "wasm-default-deny") {
                 let finding = format!(
                     "{name}: Istio could not fetch the module, and denies every request; check its \
                      URL and sha256, and the log of istio-proxy"
                 );
                 report.add(Problem, "module", finding);
             }
-            let json = plugin["configuration"]["value"].as_str().unwrap_or_default();
-            // Any other Wasm filter's configuration is no filter JSON.
-            let Ok(config) = Config::parse(json.as_bytes()) else { continue };
-            let (before, after) = (&chain[..place], &chain[place + 1..]);
+            let Some((plugin, config)) = as_weir(chain[index]) else { continue };
+            let (before, after) = (&chain[..index], &chain[index + 1..]);
             report.add(Level::Ok, "filter", format!("{name}: namespace {}", config.namespace));
-            Placed { proxy, manager, before, after, plugin, config: &config }.check(name, report);
+            let (manager, plugin) = (&manager, &plugin);
+            InstalledFilter { proxy, manager, before, after, plugin, config: &config }
+                .check(name, report);
             configs.push(config);
         }
     }
@@ -52,6 +64,13 @@ pub fn check_all(proxy: &Proxy, report: &mut Report) -> Vec<Config> {
     configs
 }
 
+/// A Wasm filter is taken for Weir if its configuration is a valid filter JSON.
+fn as_weir(filter: &Any) -> Option<(PluginConfig, Config)> {
+    let plugin = filter.unpack::<Wasm>()?.config;
+    let json = plugin.configuration.unpack::<StringValue>()?.value;
+    Some((plugin, Config::parse(json.as_bytes()).ok()?))
+}
+
 fn check_callouts(proxy: &Proxy, report: &mut Report) {
     let (answered, failed) = (proxy.callouts("answered"), proxy.callouts("failed"));
     let (level, advice) = match (answered, failed) {
@@ -65,9 +84,9 @@ fn check_callouts(proxy: &Proxy, report: &mut Report) {
     report.add(level, "callouts", finding);
 }
 
-impl Placed<'_> {
+impl InstalledFilter<'_> {
     fn check(&self, name: &str, report: &mut Report) {
-        for (check, found) in [
+        for (check, fault) in [
             ("flag", self.flag()),
             ("failure_policy", self.failure_policy()),
             ("service", self.service()),
@@ -82,25 +101,26 @@ impl Placed<'_> {
             ("authz", self.authz()),
             ("address", self.address()),
         ] {
-            if let Some((level, finding)) = found {
+            if let Some((level, finding)) = fault {
                 report.add(level, check, format!("{name}: {finding}"));
             }
         }
     }
 
-    fn flag(&self) -> Found {
+    fn flag(&self) -> Fault {
         let finding = "`allow_on_headers_stop_iteration` is not set, so keyed requests hang; \
                        a WasmPlugin cannot set it, and Istio before 1.28 drops it";
-        (self.plugin["allow_on_headers_stop_iteration"] != true).then(|| (Problem, finding.into()))
+        (!self.plugin.allow_on_headers_stop_iteration).then(|| (Problem, finding.into()))
     }
 
-    fn failure_policy(&self) -> Found {
+    fn failure_policy(&self) -> Fault {
         let finding =
             "`failure_policy` is not FAIL_RELOAD, so the filter never recovers from a trap";
-        (self.plugin["failure_policy"] != "FAIL_RELOAD").then(|| (Warning, finding.into()))
+        (self.plugin.failure_policy != Some(FailurePolicy::FailReload))
+            .then(|| (Warning, finding.into()))
     }
 
-    fn service(&self) -> Found {
+    fn service(&self) -> Fault {
         let cluster = &self.config.service.as_ref()?.cluster;
         let fault = match self.proxy.cluster(cluster) {
             None => "is unknown to Envoy; in Istio, a Sidecar resource may hide it",
@@ -110,28 +130,28 @@ impl Placed<'_> {
         Some((Problem, format!("the service's cluster {cluster:?} {fault}")))
     }
 
-    fn token(&self) -> Found {
+    fn token(&self) -> Fault {
         let name = self.config.service.as_ref()?.token_env.as_str();
-        let variables = &self.plugin["vm_config"]["environment_variables"];
-        let is_passed = items(&variables["host_env_keys"]).any(|key| key == name)
-            || variables["key_values"].get(name).is_some();
+        let variables = &self.plugin.vm_config.environment_variables;
+        let is_passed = variables.host_env_keys.iter().any(|key| key == name)
+            || variables.key_values.contains_key(name);
         let finding = format!("`host_env_keys` lacks {name}, so the filter has no token");
         (!is_passed).then_some((Warning, finding))
     }
 
-    fn idle_timeout(&self) -> Found {
+    fn idle_timeout(&self) -> Fault {
         let finding = "`stream_idle_timeout` is off, so a request that was paused when the filter \
                        trapped never ends";
-        (self.manager["stream_idle_timeout"] == "0s").then(|| (Problem, finding.into()))
+        (self.manager.stream_idle_timeout == Some(Seconds::ZERO)).then(|| (Problem, finding.into()))
     }
 
-    fn authn(&self) -> Found {
+    fn authn(&self) -> Fault {
         let mut tags = self.config.tags.iter();
         let (tag, _) = tags.find(|(_, tag)| tag.source.is_jwt())?;
         let payload = self.config.jwt_payload.as_str();
-        let is_verified = (self.before.iter().filter(|typed| is(typed, "JwtAuthentication")))
-            .flat_map(|typed| typed["providers"].as_object())
-            .any(|providers| providers.values().any(|it| it["payload_in_metadata"] == payload));
+        let is_verified = (self.before.iter().filter_map(|it| it.unpack::<JwtAuthentication>()))
+            .flat_map(|authn| authn.providers.into_values())
+            .any(|provider| provider.payload_in_metadata.as_deref() == Some(payload));
         let finding = format!(
             "the tag `{tag}` is always missing: no `jwt_authn` filter before this one has \
              `payload_in_metadata: {payload}`"
@@ -139,23 +159,27 @@ impl Placed<'_> {
         (!is_verified).then_some((Problem, finding))
     }
 
-    fn authz(&self) -> Found {
-        let answers = !self.config.idempotency.is_empty() || !self.config.lookups.is_empty();
+    fn authz(&self) -> Fault {
+        let answers_requests =
+            !self.config.idempotency.is_empty() || !self.config.lookups.is_empty();
         let guards = ["JwtAuthentication", "RBAC", "ExtAuthz"];
-        let late = guards.iter().find(|guard| self.after.iter().any(|typed| is(typed, guard)))?;
+        let late = guards
+            .into_iter()
+            .find(|&guard| self.after.iter().any(|it| it.short_name() == guard))?;
         let finding = format!(
             "it runs before {late}, which never sees replays, cached answers or detached requests"
         );
-        answers.then_some((Problem, finding))
+        answers_requests.then_some((Problem, finding))
     }
 
-    fn address(&self) -> Found {
+    fn address(&self) -> Fault {
         let config = self.config;
         let is_used = (config.tags.values()).any(|tag| tag.source.is_address())
             || (config.limits.iter())
                 .any(|limit| !limit.per.is_empty() && limit.on_missing == OnMissing::Address);
         let finding = "`use_remote_address` is off, so `address` is the last entry of \
                        x-forwarded-for, which a client that connects directly can forge";
-        (is_used && self.manager["use_remote_address"] != true).then(|| (Warning, finding.into()))
+        (is_used && self.manager.use_remote_address != Some(true))
+            .then(|| (Warning, finding.into()))
     }
 }

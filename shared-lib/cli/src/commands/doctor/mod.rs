@@ -1,21 +1,23 @@
 //! `weir doctor`: reads a running Envoy and the stores, and changes nothing.
 
-mod admin;
 mod detach;
 mod filter;
-mod placed;
+mod installed;
+mod proxy;
+mod report;
 mod routes;
+mod search;
 mod stores;
 mod version;
 
 use anyhow::{Result, ensure};
-use serde::Serialize;
 
 use crate::{
     output::Output,
     stores::{PostgresArgs, RedisArgs, SourceArgs},
 };
-use admin::Proxy;
+use proxy::Proxy;
+use report::{Level, Report};
 
 #[derive(clap::Args)]
 #[command(mut_arg("redis", |redis| redis.required(false)))]
@@ -29,32 +31,6 @@ pub struct Args {
     postgres: PostgresArgs,
     #[command(flatten)]
     sources: SourceArgs,
-}
-
-#[derive(Clone, Copy, PartialEq, Serialize)]
-#[serde(rename_all = "snake_case")]
-enum Level {
-    Ok,
-    /// It may be meant.
-    Warning,
-    Problem,
-}
-
-#[derive(Serialize)]
-struct Finding {
-    level: Level,
-    /// The same word every time, for scripts.
-    check: &'static str,
-    finding: String,
-}
-
-#[derive(Default)]
-struct Report(Vec<Finding>);
-
-impl Report {
-    fn add(&mut self, level: Level, check: &'static str, finding: impl Into<String>) {
-        self.0.push(Finding { level, check, finding: finding.into() });
-    }
 }
 
 pub async fn run(args: &Args, output: Output) -> Result<()> {

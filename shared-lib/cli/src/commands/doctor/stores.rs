@@ -8,7 +8,7 @@ use weir::{
 };
 use weir_core::config::Config;
 
-use super::{
+use super::report::{
     Level::{self, Problem},
     Report,
 };

@@ -1,18 +1,18 @@
 //! Which versions of Envoy can hold a request.
 
-use super::{Level, Report};
+use super::report::{Level, Report};
 
 /// The first minor version with `allow_on_headers_stop_iteration`.
-const OLDEST: u32 = 36;
+const MIN_MINOR: u32 = 36;
 
 pub fn check(version: &str, report: &mut Report) {
     let number = version.split('/').nth(1).unwrap_or(version);
     let minor = number.strip_prefix("1.").and_then(|rest| rest.split('.').next()?.parse().ok());
     let (level, finding) = match minor {
-        Some(OLDEST..) => (Level::Ok, format!("Envoy {number}")),
+        Some(MIN_MINOR..) => (Level::Ok, format!("Envoy {number}")),
         Some(_) => (
             Level::Problem,
-            format!("Envoy {number} cannot hold a request; use 1.{OLDEST} or later"),
+            format!("Envoy {number} cannot hold a request; use 1.{MIN_MINOR} or later"),
         ),
         None => (Level::Warning, format!("unknown Envoy version {version:?}")),
     };

@@ -1,0 +1,181 @@
+//! Istio's `EnvoyFilter` resource.
+
+use std::collections::BTreeMap;
+
+use serde::Serialize;
+use serde_json::Value;
+use serde_with::skip_serializing_none;
+
+use crate::envoy::{
+    any::{Extension, to_json},
+    cluster::Cluster,
+    connection_manager::CONNECTION_MANAGER,
+    http_filters::HttpFilter,
+    listener::{Listener, NetworkFilter},
+    route::Route,
+};
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct EnvoyFilter {
+    api_version: &'static str,
+    kind: &'static str,
+    metadata: Metadata,
+    spec: Spec,
+}
+
+impl EnvoyFilter {
+    pub fn new(metadata: Metadata, labels: &[(String, String)], patches: Vec<ConfigPatch>) -> Self {
+        let workload_selector = WorkloadSelector { labels: labels.iter().cloned().collect() };
+        let spec = Spec { workload_selector, config_patches: patches };
+        Self { api_version: "networking.istio.io/v1alpha3", kind: "EnvoyFilter", metadata, spec }
+    }
+}
+
+#[derive(Serialize)]
+pub struct Metadata {
+    pub name: String,
+    pub namespace: String,
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub annotations: BTreeMap<&'static str, String>,
+}
+
+impl Metadata {
+    pub fn new(name: &str, namespace: &str) -> Self {
+        Self { name: name.into(), namespace: namespace.into(), annotations: BTreeMap::new() }
+    }
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+struct Spec {
+    workload_selector: WorkloadSelector,
+    config_patches: Vec<ConfigPatch>,
+}
+
+#[derive(Serialize)]
+struct WorkloadSelector {
+    labels: BTreeMap<String, String>,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct ConfigPatch {
+    apply_to: &'static str,
+    r#match: Match,
+    patch: Patch,
+}
+
+impl ConfigPatch {
+    pub fn new<V: PatchValue>(context: Context, operation: Operation, value: V) -> Self {
+        Self {
+            apply_to: V::APPLY_TO,
+            r#match: Match { context, listener: None, route_configuration: None },
+            patch: Patch { operation, value: to_json(&value) },
+        }
+    }
+
+    pub fn in_listeners(mut self, listener: ListenerMatch) -> Self {
+        self.r#match.listener = Some(listener);
+        self
+    }
+
+    /// `None` matches every route configuration.
+    pub fn in_routes(mut self, name: Option<String>) -> Self {
+        self.r#match.route_configuration = name.map(|name| NameMatch { name });
+        self
+    }
+}
+
+/// What a patch can carry. The type decides `applyTo`, so the two cannot disagree.
+pub trait PatchValue: Serialize {
+    const APPLY_TO: &str;
+}
+
+macro_rules! patch_values {
+    ($($value:ty => $apply_to:literal),* $(,)?) => {$(
+        impl PatchValue for $value {
+            const APPLY_TO: &str = $apply_to;
+        }
+    )*};
+}
+
+patch_values! {
+    Cluster => "CLUSTER",
+    Extension => "EXTENSION_CONFIG",
+    HttpFilter => "HTTP_FILTER",
+    Listener => "LISTENER",
+    NetworkFilter => "NETWORK_FILTER",
+    Route => "HTTP_ROUTE",
+}
+
+#[derive(Serialize)]
+struct Patch {
+    operation: Operation,
+    value: Value,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "SCREAMING_SNAKE_CASE")]
+pub enum Operation {
+    Add,
+    Merge,
+    InsertFirst,
+    InsertBefore,
+}
+
+#[skip_serializing_none]
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+struct Match {
+    context: Context,
+    listener: Option<ListenerMatch>,
+    route_configuration: Option<NameMatch>,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "SCREAMING_SNAKE_CASE")]
+pub enum Context {
+    SidecarInbound,
+    Gateway,
+}
+
+#[skip_serializing_none]
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct ListenerMatch {
+    port_number: Option<u16>,
+    filter_chain: FilterChainMatch,
+}
+
+impl ListenerMatch {
+    pub fn connection_managers(port: Option<u16>, sni: Option<String>) -> Self {
+        let filter = FilterMatch { name: CONNECTION_MANAGER, sub_filter: None };
+        Self { port_number: port, filter_chain: FilterChainMatch { sni, filter } }
+    }
+
+    pub fn at_http_filter(mut self, name: &str) -> Self {
+        self.filter_chain.filter.sub_filter = Some(NameMatch { name: name.into() });
+        self
+    }
+}
+
+#[skip_serializing_none]
+#[derive(Serialize)]
+struct FilterChainMatch {
+    sni: Option<String>,
+    filter: FilterMatch,
+}
+
+#[skip_serializing_none]
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+struct FilterMatch {
+    name: &'static str,
+    sub_filter: Option<NameMatch>,
+}
+
+#[derive(Serialize)]
+struct NameMatch {
+    name: String,
+}

@@ -1,0 +1,27 @@
+//! A `HOST:PORT` argument.
+
+use std::str::FromStr;
+
+use crate::envoy::address::Address;
+
+#[derive(Clone)]
+pub struct HostPort {
+    pub host: String,
+    pub port: u16,
+}
+
+impl HostPort {
+    pub fn address(&self) -> Address {
+        Address::socket(&self.host, self.port)
+    }
+}
+
+impl FromStr for HostPort {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let parts = text.rsplit_once(':').and_then(|(host, port)| Some((host, port.parse().ok()?)));
+        let (host, port) = parts.ok_or("expected HOST:PORT")?;
+        Ok(Self { host: host.trim_matches(['[', ']']).to_owned(), port })
+    }
+}
