@@ -68,9 +68,9 @@ async fn an_https_server_detaches_through_its_own_routes() {
     let listener = &all[1]["match"]["listener"];
     assert_eq!(listener["portNumber"], 8443);
     assert_eq!(listener["filterChain"]["sni"], "shop.example");
-    let manager = &all[2]["patch"]["value"]["filter_chains"][0]["filters"][0]["typed_config"];
+    let manager = &all[3]["patch"]["value"]["filter_chains"][0]["filters"][0]["typed_config"];
     assert_eq!(manager["rds"]["route_config_name"], routes);
-    assert_eq!(all[4]["match"]["routeConfiguration"]["name"], routes);
+    assert_eq!(all[5]["match"]["routeConfiguration"]["name"], routes);
 }
 
 #[tokio::test]
