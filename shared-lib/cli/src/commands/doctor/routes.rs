@@ -58,7 +58,8 @@ pub fn freshness(filter: &InstalledFilter) -> Fault {
     let mut since_refresh =
         filter.before.iter().rev().take_while(|other| !REFRESH_ROUTE.contains(&other.short_name()));
     let finding = "an earlier filter may change the route, and Weir would be told the old one; put the \
-                   `weir-route` filter from `weir render` directly before Weir";
+                   `weir-route` filter from `weir render envoy` directly before Weir or, in Istio, \
+                   insert the earlier filter before `envoy.filters.http.cors`";
     (filter.config.goes_by_route() && since_refresh.any(may_clear_route))
         .then(|| (Problem, finding.into()))
 }
