@@ -78,7 +78,7 @@ async fn main() -> ExitCode {
         Command::Bloom(command) => bloom::run(command, output).await,
     };
     match result {
-        Err(error) if !output::reader_has_left(&error) => {
+        Err(error) if !output::is_broken_pipe(&error) => {
             eprintln!("weir: {error:#}");
             ExitCode::FAILURE
         }

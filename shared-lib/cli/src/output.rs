@@ -52,19 +52,19 @@ pub fn print_json(data: &impl Serialize) -> Result<()> {
 }
 
 /// Whether the output went to a pipe, such as `head`, that has read enough.
-pub fn reader_has_left(error: &anyhow::Error) -> bool {
+pub fn is_broken_pipe(error: &anyhow::Error) -> bool {
     error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe)
 }
 
-pub fn moment(at: SystemTime) -> String {
+pub fn format_time(at: SystemTime) -> String {
     humantime::format_rfc3339_seconds(at).to_string()
 }
 
-pub fn epoch_moment(at: Micros) -> String {
-    moment(UNIX_EPOCH + Duration::from_micros(at))
+pub fn format_epoch(at: Micros) -> String {
+    format_time(UNIX_EPOCH + Duration::from_micros(at))
 }
 
-pub fn span(micros: Micros) -> String {
+pub fn format_duration(micros: Micros) -> String {
     humantime::format_duration(Duration::from_millis(micros.div_ceil(1000))).to_string()
 }
 
@@ -80,7 +80,7 @@ fn print_columns(lines: &[Vec<String>]) -> Result<()> {
     })
 }
 
-/// Much of this text was written by clients, so none of it may steer the terminal.
+/// Much of this text was written by clients, so control characters are escaped.
 fn cell(value: &Value) -> String {
     let text = match value {
         Value::Null => "-".to_owned(),

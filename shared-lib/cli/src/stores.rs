@@ -71,7 +71,7 @@ impl SourceArgs {
     pub fn open(&self, postgres: &PostgresArgs) -> Result<Vec<(String, Postgres)>> {
         let mut urls = Vec::new();
         for source in self.sources.iter().filter(|source| !source.is_empty()) {
-            // Not by clap, whose error would quote the password.
+            // Parsed here because clap's error would quote the password.
             let named = source.split_once('=').filter(|(name, _)| name.parse::<Name>().is_ok());
             let (name, url) = named.context("--source: expected NAME=URL")?;
             urls.push((name.to_owned(), secret(url)?));

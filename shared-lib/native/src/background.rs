@@ -17,7 +17,7 @@ impl<T: Send + 'static> Background<T> {
 }
 
 impl Background {
-    /// Runs `job` again and again, with a pause between. A failure is logged when it is new.
+    /// Runs `job` again and again, with a pause between. A repeated error is logged once.
     pub(crate) fn every<F>(
         pause: Duration,
         what: &'static str,

@@ -7,10 +7,10 @@ use tokio::sync::{Semaphore, mpsc, oneshot};
 
 use crate::{Background, Error, Result};
 
-const IN_FLIGHT: usize = 2;
-const QUEUED_CALLS: usize = 4096;
-const FULL_ITEMS: usize = 512;
-const FULL_BYTES: usize = 4 << 20;
+const MAX_IN_FLIGHT: usize = 2;
+const MAX_QUEUED_CALLS: usize = 4096;
+const TARGET_BATCH_ITEMS: usize = 512;
+const TARGET_BATCH_BYTES: usize = 4 << 20;
 
 struct Call<I, O> {
     items: Vec<I>,
@@ -28,8 +28,8 @@ impl<I: Send + 'static, O: Send + 'static> Batcher<I, O> {
     where
         F: Future<Output = Result<Vec<O>>> + Send + 'static,
     {
-        let (calls, mut queue) = mpsc::channel::<Call<I, O>>(QUEUED_CALLS);
-        let permits = Arc::new(Semaphore::new(IN_FLIGHT));
+        let (calls, mut queue) = mpsc::channel::<Call<I, O>>(MAX_QUEUED_CALLS);
+        let permits = Arc::new(Semaphore::new(MAX_IN_FLIGHT));
         let task = Background::spawn(async move {
             while let Ok(permit) = permits.clone().acquire_owned().await
                 && let Some(first) = queue.recv().await
@@ -42,13 +42,13 @@ impl<I: Send + 'static, O: Send + 'static> Batcher<I, O> {
                         callers.push((call.items.len(), call.reply));
                         items.extend(call.items);
                     }
-                    let has_room = items.len() < FULL_ITEMS && bytes < FULL_BYTES;
+                    let has_room = items.len() < TARGET_BATCH_ITEMS && bytes < TARGET_BATCH_BYTES;
                     next = has_room.then(|| queue.try_recv().ok()).flatten();
                 }
                 if !items.is_empty() {
                     let running = run(items);
                     tokio::spawn(async move {
-                        share(running.await, callers);
+                        distribute(running.await, callers);
                         drop(permit);
                     });
                 }
@@ -67,7 +67,7 @@ impl<I: Send + 'static, O: Send + 'static> Batcher<I, O> {
 
 type Caller<O> = (usize, oneshot::Sender<Result<Vec<O>>>);
 
-fn share<O>(outputs: Result<Vec<O>>, callers: Vec<Caller<O>>) {
+fn distribute<O>(outputs: Result<Vec<O>>, callers: Vec<Caller<O>>) {
     let mut outputs = outputs.map(Vec::into_iter);
     for (count, reply) in callers {
         let own = outputs.as_mut().map(|rest| rest.take(count).collect());

@@ -7,7 +7,7 @@ use futures_util::future::join_all;
 use crate::Result;
 
 /// `run` gives one output for each item of its group. They come back in the order of `items`, and
-/// a group's error stands for each of its items.
+/// if a group fails, each of its items gets the error.
 pub async fn in_groups<I, K: Ord, O, F>(
     items: impl IntoIterator<Item = I>,
     group_of: impl Fn(&I) -> K,
@@ -17,18 +17,18 @@ where
     F: Future<Output = Result<Vec<O>>>,
 {
     let mut groups: BTreeMap<K, (Vec<usize>, Vec<I>)> = BTreeMap::new();
-    for (place, item) in items.into_iter().enumerate() {
-        groups.entry(group_of(&item)).or_default().extend([(place, item)]);
+    for (index, item) in items.into_iter().enumerate() {
+        groups.entry(group_of(&item)).or_default().extend([(index, item)]);
     }
-    let (places, calls): (Vec<_>, Vec<_>) =
-        groups.into_iter().map(|(key, (places, items))| (places, run(key, items))).unzip();
+    let (indexes, calls): (Vec<_>, Vec<_>) =
+        groups.into_iter().map(|(key, (indexes, items))| (indexes, run(key, items))).unzip();
     let mut outputs = Vec::new();
-    for (places, result) in places.into_iter().zip(join_all(calls).await) {
+    for (indexes, result) in indexes.into_iter().zip(join_all(calls).await) {
         match result {
-            Ok(own) => outputs.extend(places.into_iter().zip(own.into_iter().map(Ok))),
-            Err(error) => outputs.extend(places.into_iter().map(|at| (at, Err(error.clone())))),
+            Ok(own) => outputs.extend(indexes.into_iter().zip(own.into_iter().map(Ok))),
+            Err(error) => outputs.extend(indexes.into_iter().map(|at| (at, Err(error.clone())))),
         }
     }
-    outputs.sort_by_key(|(place, _)| *place);
+    outputs.sort_by_key(|(index, _)| *index);
     outputs.into_iter().map(|(_, output)| output).collect()
 }

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use weir::lookups::{Attach, Column, Definition, Ids, Keeper, Lookups};
+use weir::lookups::{Attach, BloomManager, Column, Definition, Ids, Lookups};
 use weir_core::lookups::{Check, IdKind, Presence};
 use weir_tests::{NAMESPACE, Postgres, Redis, eventually};
 
@@ -50,7 +50,7 @@ impl Follower {
 
     async fn status(&self, source: weir::Postgres) -> Option<String> {
         let definition = Definition::all(&source).await.unwrap().remove(0);
-        Keeper::new(self.2.client(), definition).status().await.unwrap().not_ready
+        BloomManager::new(self.2.client(), definition).status().await.unwrap().not_ready
     }
 }
 

@@ -7,7 +7,7 @@ use indicatif::{ProgressBar, ProgressStyle};
 use serde_json::json;
 use weir::{
     Name, Postgres,
-    lookups::{Attach, Column, Definition, Ids, Keeper, not_attached, read_ids},
+    lookups::{Attach, BloomManager, Column, Definition, Ids, not_attached, read_ids},
 };
 use weir_core::lookups::IdKind;
 
@@ -61,7 +61,7 @@ pub struct AttachArgs {
     #[arg(long, value_name = "TYPE", requires = "file")]
     id: Option<IdKind>,
     /// A further column of these ids, whose rows are part of the cached documents. May be repeated.
-    #[arg(long, value_name = "TABLE.COLUMN", value_parser = watched)]
+    #[arg(long, value_name = "TABLE.COLUMN", value_parser = table_column)]
     watch: Vec<Column>,
     /// The most absent ids that may pass, as a share.
     #[arg(long, value_name = "SHARE", default_value = "1e-7")]
@@ -103,7 +103,7 @@ struct Databases {
     sources: SourceArgs,
 }
 
-fn watched(text: &str) -> Result<Column, &'static str> {
+fn table_column(text: &str) -> Result<Column, &'static str> {
     let (table, column) = text.rsplit_once('.').ok_or("expected TABLE.COLUMN")?;
     Ok(Column { table: table.to_owned(), column: column.to_owned() })
 }
@@ -111,14 +111,14 @@ fn watched(text: &str) -> Result<Column, &'static str> {
 pub async fn run(command: Command, output: Output) -> Result<()> {
     match command {
         Command::Attach(args) => attach(args, output).await,
-        Command::Rebuild(target) => rebuild(&target.keeper().await?, output).await,
+        Command::Rebuild(target) => rebuild(&target.manager().await?, output).await,
         Command::Status { name: Some(name), stores } => {
-            output.fields(&Target { name, stores }.keeper().await?.status().await?)
+            output.fields(&Target { name, stores }.manager().await?.status().await?)
         }
         Command::Status { name: None, stores } => {
             let mut all = Vec::new();
             for definition in stores.definitions().await? {
-                all.push(Keeper::new(stores.scope.redis.open()?, definition).status().await?);
+                all.push(BloomManager::new(stores.scope.redis.open()?, definition).status().await?);
             }
             output.table(&all, "No bloom is attached.")
         }
@@ -134,7 +134,7 @@ pub async fn run(command: Command, output: Output) -> Result<()> {
             output.fields(&json!({ "added": ids.len() }))
         }
         Command::Detach(target) => {
-            target.keeper().await?.detach().await?;
+            target.manager().await?.detach().await?;
             output.fields(&json!({ "detached": &*target.name }))
         }
     }
@@ -153,14 +153,14 @@ async fn attach(args: AttachArgs, output: Output) -> Result<()> {
     }
     let redis = args.redis.context("expected --redis")?.open()?;
     let source = args.databases.choose(args.source_name.as_deref())?;
-    rebuild(&Keeper::new(redis, attach.run(&source, &first_ids).await?), output).await
+    rebuild(&BloomManager::new(redis, attach.run(&source, &first_ids).await?), output).await
 }
 
-async fn rebuild(keeper: &Keeper, output: Output) -> Result<()> {
+async fn rebuild(manager: &BloomManager, output: Output) -> Result<()> {
     let style =
         ProgressStyle::with_template("{wide_bar} {human_pos} of about {human_len} ids, {eta}")?;
     let bar = ProgressBar::new(0).with_style(style);
-    let status = keeper
+    let status = manager
         .rebuild(&|read, expected| {
             bar.set_length(expected.max(read));
             bar.set_position(read);
@@ -185,8 +185,8 @@ impl Databases {
     fn choose(&self, name: Option<&str>) -> Result<Postgres> {
         let mut all = self.open()?;
         match name {
-            Some(name) => all.retain(|(own, _)| own == name),
-            None if all.len() > 1 => all.retain(|(own, _)| own != "postgres"),
+            Some(name) => all.retain(|(source, _)| source == name),
+            None if all.len() > 1 => all.retain(|(source, _)| source != "postgres"),
             None => {}
         }
         let only = all.pop().filter(|_| all.is_empty());
@@ -212,7 +212,7 @@ impl Target {
         named.with_context(|| not_attached(&self.stores.scope.namespace, &self.name))
     }
 
-    async fn keeper(&self) -> Result<Keeper> {
-        Ok(Keeper::new(self.stores.scope.redis.open()?, self.definition().await?))
+    async fn manager(&self) -> Result<BloomManager> {
+        Ok(BloomManager::new(self.stores.scope.redis.open()?, self.definition().await?))
     }
 }

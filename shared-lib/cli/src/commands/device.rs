@@ -95,8 +95,7 @@ fn registry(scope: Scope) -> Result<Registry> {
     Ok(Registry::new(scope.redis.open()?, scope.namespace))
 }
 
-async fn show(registry: &Registry, question: Find, output: Output) -> Result<()> {
-    output.fields(
-        &registry.find(&[question]).await?.pop().flatten().context("there is no such device")?,
-    )
+async fn show(registry: &Registry, query: Find, output: Output) -> Result<()> {
+    output
+        .fields(&registry.find(&[query]).await?.pop().flatten().context("there is no such device")?)
 }

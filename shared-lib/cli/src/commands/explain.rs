@@ -32,8 +32,8 @@ pub struct Args {
     #[arg(long, short)]
     data: Option<String>,
     /// The claims of a verified JWT, with `iss`, as a JSON object.
-    #[arg(long, value_name = "JSON", value_parser = object)]
-    claims: Option<Map<String, Value>>,
+    #[arg(long = "claims", value_name = "JSON", value_parser = object)]
+    jwt_claims: Option<Map<String, Value>>,
     /// Envoy's dynamic metadata, as a JSON object with a member for each namespace.
     #[arg(long, value_name = "JSON", value_parser = object)]
     metadata: Option<Map<String, Value>>,
@@ -64,8 +64,8 @@ struct Sample<'a> {
 impl<'a> Sample<'a> {
     fn new(args: &'a Args, config: &Config) -> Self {
         let mut metadata = Value::Object(args.metadata.clone().unwrap_or_default());
-        if let Some(claims) = &args.claims {
-            metadata[JWT_NAMESPACE] = json!({ &config.jwt_payload: claims });
+        if let Some(jwt_claims) = &args.jwt_claims {
+            metadata[JWT_NAMESPACE] = json!({ &config.jwt_payload: jwt_claims });
         }
         Self { args, metadata }
     }

@@ -19,7 +19,7 @@ use weir_core::{
 
 use crate::{
     files::read_text,
-    output::{Output, moment},
+    output::{Output, format_time},
     stores::{LedgerArgs, Scope},
 };
 
@@ -89,7 +89,7 @@ pub async fn run(command: Command, output: Output) -> Result<()> {
             let entry = keys.find(&namespace, key).await?.context("there is no such key")?;
             let mut fields = describe(&keys, &namespace, &entry);
             let expires = SystemTime::now() + Duration::from_micros(entry.record.expires_in);
-            fields["expires"] = moment(expires).into();
+            fields["expires"] = format_time(expires).into();
             fields["store"] = json!(entry.store);
             fields["fingerprint"] = entry.record.fingerprint.to_string().into();
             fields["recovery"] = entry.recovery.into();
@@ -122,5 +122,5 @@ fn describe(keys: &Idempotency, namespace: &Name, entry: &Entry) -> Value {
     };
     let note = keys.note(namespace, entry);
     let note = note.as_deref().unwrap_or("(sealed; give its --answer-key to read it)");
-    json!({ "key": entry.key.to_string(), "state": state, "claimed": moment(entry.claimed), "request": note })
+    json!({ "key": entry.key.to_string(), "state": state, "claimed": format_time(entry.claimed), "request": note })
 }

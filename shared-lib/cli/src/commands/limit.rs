@@ -10,7 +10,7 @@ use weir_core::{
 
 use crate::{
     files::pair,
-    output::{Output, epoch_moment, print, print_json, span},
+    output::{Output, format_duration, format_epoch, print, print_json},
     stores::Scope,
 };
 
@@ -38,7 +38,7 @@ pub enum Command {
         period: Option<Span>,
         /// How long the override lasts.
         #[arg(long = "for", value_name = "TIME", default_value = "1h")]
-        life: Span,
+        ttl: Span,
     },
     /// Remove any override, and give the whole quota back.
     Reset(Target),
@@ -67,7 +67,7 @@ pub async fn run(command: Command, output: Output) -> Result<()> {
             operator.reset(&counter).await?;
             (operator, counter)
         }
-        Command::Set { target, max, rate, capacity, period, life } => {
+        Command::Set { target, max, rate, capacity, period, ttl } => {
             let (operator, counter) = target.find().await?;
             let period = period.map_or(counter.configured().period(), Span::micros);
             let quota = match (max, rate) {
@@ -79,7 +79,7 @@ pub async fn run(command: Command, output: Output) -> Result<()> {
                 (_, Some(rate)) => Quota::cell(rate, period, capacity.unwrap_or(rate)),
                 (None, None) => bail!("expected --max or --rate"),
             };
-            operator.set(&counter, quota?, life.duration()).await?;
+            operator.set(&counter, quota?, ttl.duration()).await?;
             (operator, counter)
         }
     };
@@ -87,9 +87,9 @@ pub async fn run(command: Command, output: Output) -> Result<()> {
     output.fields(&json!({
         "quota": counter.configured().to_string(),
         "override": overridden.as_ref().map(|found| found.quota.to_string()),
-        "override_expires": overridden.map(|found| epoch_moment(found.expires)),
+        "override_expires": overridden.map(|found| format_epoch(found.expires)),
         "remaining": verdict.remaining,
-        "full_in": span(verdict.reset),
+        "full_in": format_duration(verdict.reset),
     }))
 }
 
@@ -108,10 +108,10 @@ impl Target {
 async fn list(operator: &Operator, output: Output) -> Result<()> {
     let limits = operator.limits().await?.into_iter().map(|limit| {
         let per = Vec::from_iter(limit.per.keys());
-        json!({ "limit": limit.name, "quota": limit.quota.to_string(), "per": per, "seen": epoch_moment(limit.seen) })
+        json!({ "limit": limit.name, "quota": limit.quota.to_string(), "per": per, "seen": format_epoch(limit.seen) })
     });
     let overrides = operator.overrides().await?.into_iter().map(|found| {
-        let (quota, expires) = (found.quota.to_string(), epoch_moment(found.expires));
+        let (quota, expires) = (found.quota.to_string(), format_epoch(found.expires));
         json!({ "override_of": found.limit, "for": found.subject, "quota": quota, "expires": expires })
     });
     let (limits, overrides): (Vec<_>, Vec<_>) = (limits.collect(), overrides.collect());

@@ -14,7 +14,7 @@ use weir_core::{
 use super::{Service, problem::Problem};
 use crate::files::{read_text, secret};
 
-const SHORTEST_TOKEN: usize = 16;
+const MIN_TOKEN_BYTES: usize = 16;
 
 #[derive(clap::Args)]
 #[group(id = "access")]
@@ -43,9 +43,13 @@ fn digest(token: &str) -> Digest {
     Hasher::new("token").part(token).finish()
 }
 
-fn checked(token: String, what: &str) -> Result<String> {
-    let sound = token.len() >= SHORTEST_TOKEN && token.bytes().all(|byte| byte.is_ascii_graphic());
-    ensure!(sound, "{what}: expected {SHORTEST_TOKEN} or more printable characters with no space");
+fn validate_token(token: String, what: &str) -> Result<String> {
+    let is_valid =
+        token.len() >= MIN_TOKEN_BYTES && token.bytes().all(|byte| byte.is_ascii_graphic());
+    ensure!(
+        is_valid,
+        "{what}: expected {MIN_TOKEN_BYTES} or more printable characters with no space"
+    );
     Ok(token)
 }
 
@@ -56,7 +60,7 @@ impl Access {
             let named =
                 given.split_once('=').and_then(|(name, token)| Some((name.parse().ok()?, token)));
             let (namespace, token) = named.context("--token: expected NAMESPACE=TOKEN")?;
-            tokens.push((namespace, checked(secret(token)?, "--token")?));
+            tokens.push((namespace, validate_token(secret(token)?, "--token")?));
         }
         if let Some(directory) = &args.token_dir {
             for file in directory.read_dir().with_context(|| directory.display().to_string())? {
@@ -66,7 +70,7 @@ impl Access {
                     continue;
                 };
                 for token in read_text(&file.path())?.split_whitespace() {
-                    tokens.push((namespace.clone(), checked(token.to_owned(), &namespace)?));
+                    tokens.push((namespace.clone(), validate_token(token.to_owned(), &namespace)?));
                 }
             }
             ensure!(!tokens.is_empty(), "--token-dir: {} holds no token", directory.display());
@@ -77,8 +81,10 @@ impl Access {
             let other = namespaces.insert(digest(token), namespace.clone());
             ensure!(other.is_none_or(|other| other == *namespace), "two namespaces share a token");
         }
-        let admin =
-            args.admin_token.as_deref().map(|token| checked(secret(token)?, "--admin-token"));
+        let admin = args
+            .admin_token
+            .as_deref()
+            .map(|token| validate_token(secret(token)?, "--admin-token"));
         let admin = admin.transpose()?.map(|token| digest(&token));
         let shared = admin.is_some_and(|admin| namespaces.contains_key(&admin));
         ensure!(!shared, "--admin-token must differ from every namespace's token");
@@ -105,7 +111,7 @@ impl Access {
 pub struct Client(Option<Name>);
 
 impl Client {
-    pub fn enter(&self, namespace: &str) -> Result<Name, Problem> {
+    pub fn authorize(&self, namespace: &str) -> Result<Name, Problem> {
         let namespace: Name = namespace.parse().map_err(Problem::bad_request)?;
         match &self.0 {
             Some(own) if *own != namespace => {

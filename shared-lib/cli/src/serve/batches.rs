@@ -25,7 +25,7 @@ struct Batch<O> {
     namespace: Name,
     operations: Vec<O>,
     /// A little less than the filter will wait.
-    patience: Duration,
+    timeout: Duration,
 }
 
 pub fn routes() -> Router<Arc<Service>> {
@@ -34,7 +34,7 @@ pub fn routes() -> Router<Arc<Service>> {
             b.service.limiter.charge(&b.namespace, b.operations).await
         }),
         route(|b: Batch<Claim>| async move {
-            b.service.idempotency.claim(&b.namespace, b.operations, b.patience).await
+            b.service.idempotency.claim(&b.namespace, b.operations, b.timeout).await
         }),
         route(|b: Batch<Settle>| async move {
             b.service.idempotency.settle(&b.namespace, b.operations).await
@@ -75,18 +75,18 @@ where
 {
     let kind = O::PATH.rsplit('/').next().unwrap_or_default();
     let handler = move |State(service), client: Client, headers: HeaderMap, body: Bytes| async move {
-        // A web page cannot send this type without asking first, so it cannot reach a local service.
+        // This type needs a CORS preflight, so a web page cannot call a service on loopback.
         if headers.get(CONTENT_TYPE).is_none_or(|given| given != wire::CONTENT_TYPE) {
             return Err(Problem::new(StatusCode::UNSUPPORTED_MEDIA_TYPE, "expected a batch"));
         }
         let wire::Batch { namespace, timeout, operations } =
             wire::decode_batch::<O>(&body).map_err(Problem::bad_request)?;
-        let (namespace, began) = (client.enter(&namespace)?, Instant::now());
+        let (namespace, began) = (client.authorize(&namespace)?, Instant::now());
         metrics::histogram!("weir_batch_size", "kind" => kind).record(operations.len() as f64);
 
-        let patience = Duration::from_micros(timeout / 10 * 9);
-        let answering = answer(Batch { service, namespace, operations, patience });
-        // A task of its own outlives a filter that stops waiting, so a store that hangs is reported.
+        let timeout = Duration::from_micros(timeout / 10 * 9);
+        let answering = answer(Batch { service, namespace, operations, timeout });
+        // Spawned so that a store that hangs is still reported after the filter has stopped waiting.
         let replies = tokio::spawn(async move {
             let replies = answering.await;
             metrics::histogram!("weir_batch_seconds", "kind" => kind).record(began.elapsed());
@@ -104,7 +104,7 @@ where
     Router::new().route(O::PATH, post(handler))
 }
 
-/// Counts every failure, and logs one in a while.
+/// Counts every failure, and logs at most one every few seconds.
 fn report_failures<T>(kind: &'static str, replies: &[Result<T>]) {
     const LOG_EVERY: Duration = Duration::from_secs(5);
     static LOGGED: std::sync::Mutex<Option<Instant>> = std::sync::Mutex::new(None);

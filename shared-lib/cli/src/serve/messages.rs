@@ -65,7 +65,7 @@ async fn claim(
     Path(namespace): Path<String>,
     Body(body): Body<ClaimBody>,
 ) -> Result<Json<Claimed>, Problem> {
-    let namespace = client.enter(&namespace)?;
+    let namespace = client.authorize(&namespace)?;
     let mut messages =
         Messages::new(service.idempotency.clone(), namespace, body.consumer).with_store(body.store);
     if let Some(ttl) = body.ttl {
@@ -99,7 +99,7 @@ async fn complete(
     Path(namespace): Path<String>,
     Body(body): Body<SettleBody>,
 ) -> Result<StatusCode, Problem> {
-    for_tickets(&service, client.enter(&namespace)?)
+    for_tickets(&service, client.authorize(&namespace)?)
         .complete(body.ticket.parse()?, bytes(&body.result))
         .await?;
     Ok(StatusCode::NO_CONTENT)
@@ -111,7 +111,7 @@ async fn release(
     Path(namespace): Path<String>,
     Body(body): Body<SettleBody>,
 ) -> Result<StatusCode, Problem> {
-    for_tickets(&service, client.enter(&namespace)?).release(body.ticket.parse()?).await?;
+    for_tickets(&service, client.authorize(&namespace)?).release(body.ticket.parse()?).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 

@@ -27,7 +27,7 @@ async fn mirror(
     if !proven {
         return Err(Problem::new(StatusCode::FORBIDDEN, "only the filter calls this"));
     }
-    // A client may be able to reach this route, so it gives back nothing that a browser would show.
+    // A client may be able to reach this route, so it echoes only gRPC, which no browser renders.
     let answer = Answer::decode(&body).ok();
     let answer =
         answer.filter(|answer| answer.headers.media_type().starts_with("application/grpc"));

@@ -31,7 +31,7 @@ use access::Access;
 use health::Health;
 
 /// After SIGTERM, requests that are still open get this long.
-const FINISH_WITHIN: Duration = Duration::from_secs(10);
+const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(10);
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -125,6 +125,8 @@ pub async fn run(args: Args) -> Result<()> {
         _ = interrupt.recv() => {}
     }
     drop(stop);
-    tokio::time::timeout(FINISH_WITHIN, server).await.context("requests were still open")???;
+    tokio::time::timeout(SHUTDOWN_TIMEOUT, server)
+        .await
+        .context("requests were still open")???;
     Ok(())
 }

@@ -7,10 +7,10 @@
 --       milliseconds, note, answer. An absent value is ''.
 --       Verbs: 'claim', 'recover', 'complete', 'unknown', 'release', 'forget' and 'read'.
 --
--- Returns, for each operation: 1 for a claim that was won afresh; nil if nothing stands there or
+-- Returns, for each operation: 1 for a claim that was won afresh; nil if the key has no claim or
 -- the verb ends a claim; or else { state, owner, fingerprint, credential, claimed, recovery, note,
 -- answer, milliseconds to expiry }, where a running claim past its deadline is 'unknown'.
-local OWNER_BYTES, KEPT_RELEASES, TOMBSTONE_MS = 16, 8, 600000
+local OWNER_BYTES, MAX_RELEASES, TOMBSTONE_MS = 16, 8, 600000
 
 local time = redis.call('TIME')
 local now = time[1] * 1000 + math.floor(time[2] / 1000)
@@ -35,11 +35,11 @@ local function run(key, verb, owner, fingerprint, credential, deadline, ttl, not
   local gave_up = released:find(owner, 1, true)
   local may_take = (not state or state == 'released') and not gave_up
 
-  local function write(new_state, recovery, life)
+  local function write(new_state, recovery, expires_in)
     redis.call('HSET', key, 'state', new_state, 'owner', owner, 'fingerprint', fingerprint,
       'credential', credential, 'claimed', digits(now), 'deadline', digits(now + deadline),
       'recovery', recovery, 'note', note, 'answer', answer)
-    redis.call('PEXPIRE', key, digits(life))
+    redis.call('PEXPIRE', key, digits(expires_in))
   end
 
   -- A settlement sets the expiry anew, because a claim's own is long enough to outlast any request.
@@ -59,7 +59,7 @@ local function run(key, verb, owner, fingerprint, credential, deadline, ttl, not
     if is_mine or may_take then settle('deadline', digits(now)) end
   elseif verb == 'release' then
     -- A release can overtake its own claim, which must then lose.
-    redis.call('HSET', key, 'released', (owner .. released):sub(1, OWNER_BYTES * KEPT_RELEASES))
+    redis.call('HSET', key, 'released', (owner .. released):sub(1, OWNER_BYTES * MAX_RELEASES))
     if is_mine and held[4] == '1' then
       -- Releasing a recovery leaves the earlier attempt as unknown as it was.
       settle('deadline', digits(now))

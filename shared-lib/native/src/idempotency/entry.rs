@@ -30,7 +30,7 @@ impl Entry {
     }
 }
 
-/// What a claim is told, given what stands under its key after it was tried.
+/// Decides a claim from the entry that its key has after the attempt.
 pub fn decide(found: Option<&Entry>, claim: &Claim) -> Decision {
     match found {
         Some(own) if own.owner == claim.owner && own.record.state == State::Running => {

@@ -21,7 +21,7 @@ use crate::{
     stores::{migrate, postgres::Parameter},
 };
 
-const PRUNED_AT_ONCE: i64 = 2000;
+const PRUNE_BATCH_SIZE: i64 = 2000;
 
 /// The columns that [`entry`] reads.
 const ENTRY: &str = "key, namespace, owner, fingerprint, credential, state, deadline > now(), \
@@ -60,7 +60,7 @@ impl Ledger {
         self.claims.run(claims.into_iter().map(|claim| (namespace.clone(), claim)).collect()).await
     }
 
-    /// Says of each whether it made its claim done.
+    /// For each settlement, whether it completed its claim.
     pub async fn settle(&self, namespace: &Name, all: Vec<Settle>) -> Result<Vec<bool>> {
         self.settlements.run(all.into_iter().map(|one| (namespace.clone(), one)).collect()).await
     }
@@ -77,13 +77,13 @@ impl Ledger {
         &self,
         namespace: &Name,
         state: Option<&str>,
-        most: i64,
+        max_rows: i64,
     ) -> Result<Vec<Entry>> {
         let rows = self
             .tables
             .query(
                 &format!(include_str!("list.sql"), ENTRY = ENTRY),
-                &[&&**namespace, &state, &most],
+                &[&&**namespace, &state, &max_rows],
             )
             .await?;
         Ok(rows.iter().filter_map(entry).collect())
@@ -100,8 +100,8 @@ impl Ledger {
     pub async fn prune(&self) -> Result<()> {
         for table in ["weir.claims", "weir.transaction_claims"] {
             let sql = format!(include_str!("prune.sql"), table = table);
-            while self.tables.query(&sql, &[&PRUNED_AT_ONCE]).await?.len()
-                == PRUNED_AT_ONCE as usize
+            while self.tables.query(&sql, &[&PRUNE_BATCH_SIZE]).await?.len()
+                == PRUNE_BATCH_SIZE as usize
             {}
         }
         Ok(())
@@ -119,7 +119,7 @@ impl Tables {
         &self,
         sql: &str,
         claims: &[(&Name, &Claim)],
-        further: &[&dyn Parameter],
+        extra: &[&dyn Parameter],
     ) -> Result<Vec<Row>> {
         let each = || claims.iter().map(|(_, claim)| *claim);
         // A batch holds many namespaces' claims, so no value of one may fail the statement.
@@ -136,7 +136,7 @@ impl Tables {
                 .map(|claim| claim.note.split('\0').next().unwrap_or_default())
                 .collect::<Vec<_>>(),
         ];
-        self.query(sql, &[&columns[..], further].concat()).await
+        self.query(sql, &[&columns[..], extra].concat()).await
     }
 
     async fn claim(self, claims: Vec<(Name, Claim)>) -> Result<Vec<Decision>> {
@@ -187,7 +187,7 @@ fn state_after(outcome: &Outcome) -> &'static str {
     match outcome {
         Outcome::Complete(_) => "done",
         Outcome::Release => "released",
-        // With its deadline passed.
+        // An unknown outcome is stored as a running claim whose deadline has passed.
         Outcome::Unknown => "running",
     }
 }

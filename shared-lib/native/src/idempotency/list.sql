@@ -1,4 +1,4 @@
--- $1 the namespace, $2 a state or null for all, $3 the most rows
+-- $1 the namespace, $2 a state or null for all, $3 the maximum number of rows
 select {ENTRY}
 from weir.claims
 where namespace = $1 and expires > now() and state <> 'released' and coalesce(

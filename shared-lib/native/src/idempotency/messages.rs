@@ -15,7 +15,7 @@ use weir_core::{
 use super::Idempotency;
 use crate::{Error, Name, Result, stores::postgres::typed};
 
-const PATIENCE: Duration = Duration::from_secs(10);
+const CLAIM_TIMEOUT: Duration = Duration::from_secs(10);
 const TICKET_FORMAT: u8 = 1;
 
 /// One consumer's view of its messages.
@@ -94,12 +94,12 @@ impl Messages {
 
     #[must_use]
     pub fn with_ttl(self, ttl: Duration) -> Self {
-        Self { ttl: bounded(ttl), ..self }
+        Self { ttl: clamped_micros(ttl), ..self }
     }
 
     #[must_use]
     pub fn with_deadline(self, deadline: Duration) -> Self {
-        Self { deadline: bounded(deadline), ..self }
+        Self { deadline: clamped_micros(deadline), ..self }
     }
 
     #[must_use]
@@ -130,7 +130,8 @@ impl Messages {
             recover,
             note,
         };
-        let decided = self.idempotency.claim(&self.namespace, vec![claim.clone()], PATIENCE).await;
+        let decided =
+            self.idempotency.claim(&self.namespace, vec![claim.clone()], CLAIM_TIMEOUT).await;
         match decided.into_iter().next().unwrap_or(Ok(Decision::Running)) {
             Ok(Decision::Won { recovery }) => {
                 Ok(Turn::First(Ticket { claim: claim.into(), recovery }))
@@ -193,7 +194,7 @@ impl Messages {
     }
 }
 
-fn bounded(span: Duration) -> Micros {
+fn clamped_micros(span: Duration) -> Micros {
     span.as_micros().clamp(weir_core::MILLISECOND.into(), Span::MAX.into()) as Micros
 }
 

@@ -23,9 +23,9 @@ impl Idempotency {
         &self,
         namespace: &Name,
         state: Option<&str>,
-        most: u32,
+        max_rows: u32,
     ) -> Result<Vec<Entry>> {
-        self.ledger()?.list(namespace, state, most.into()).await
+        self.ledger()?.list(namespace, state, max_rows.into()).await
     }
 
     /// Looks in both stores.

@@ -22,12 +22,12 @@ use crate::{
 };
 
 /// When this many keys are tracked, the quieter half is forgotten.
-const TRACKED_KEYS: usize = 4096;
-const PUBLISHED_KEYS: usize = 100;
-const REPORT_LIFE: Micros = 3 * SECOND;
-const KNOWN_LIMIT_LIFE: Micros = 7 * 24 * 3600 * SECOND;
+const MAX_TRACKED_KEYS: usize = 4096;
+const MAX_PUBLISHED_KEYS: usize = 100;
+const REPORT_TTL: Micros = 3 * SECOND;
+const KNOWN_LIMIT_TTL: Micros = 7 * 24 * 3600 * SECOND;
 
-/// A limit as it was last seen in traffic. One that also counts by address is seen in two ways.
+/// A limit as it was last seen in traffic. One that falls back to the address has two entries.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct KnownLimit {
     pub name: String,
@@ -64,7 +64,7 @@ impl KnownLimit {
 
 /// One counter's recent traffic.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Busy {
+pub struct KeyTraffic {
     pub limit: String,
     pub subject: Vec<Label>,
     pub requests_per_second: f64,
@@ -76,7 +76,7 @@ pub struct Busy {
 #[derive(Serialize, Deserialize)]
 struct Report {
     at: Micros,
-    busiest: Vec<Busy>,
+    busiest: Vec<KeyTraffic>,
 }
 
 struct Tally {
@@ -95,7 +95,7 @@ struct Seen {
 pub struct Activity {
     redis: Redis,
     replica: u64,
-    /// Since when, and what.
+    /// When the current period began, and what each namespace has seen in it.
     seen: Mutex<(Micros, HashMap<Name, Seen>)>,
 }
 
@@ -139,7 +139,7 @@ impl Activity {
                 pipeline.hset(&limits, limit.field(), to_json(limit));
             }
             let report = Report { at, busiest: seen.busiest(&namespace, seconds) };
-            pipeline.expire(&limits, (KNOWN_LIMIT_LIFE / SECOND) as i64);
+            pipeline.expire(&limits, (KNOWN_LIMIT_TTL / SECOND) as i64);
             pipeline.hset(&reports, self.replica, to_json(&report));
             // The first writer sets the expiry, so reports of replicas that have gone do not pile up.
             pipeline.cmd("EXPIRE").arg(&reports).arg(600).arg("NX");
@@ -151,16 +151,17 @@ impl Activity {
 
 impl Seen {
     fn note_limit(&mut self, charge: &Charge) {
-        let is_it = |known: &KnownLimit| known.per.keys().eq(charge.subject.iter().map(|l| &l.tag));
-        if !self.limits.get(&charge.limit).is_some_and(|known| known.iter().any(is_it)) {
+        let has_same_tags =
+            |known: &KnownLimit| known.per.keys().eq(charge.subject.iter().map(|l| &l.tag));
+        if !self.limits.get(&charge.limit).is_some_and(|known| known.iter().any(has_same_tags)) {
             self.limits.entry(charge.limit.clone()).or_default().push(KnownLimit::of(charge));
         }
     }
 
     fn count(&mut self, charge: Charge, verdict: Verdict) {
-        if self.keys.len() >= TRACKED_KEYS {
+        if self.keys.len() >= MAX_TRACKED_KEYS {
             let mut counts: Vec<u64> = self.keys.values().map(|tally| tally.requests).collect();
-            let median = *counts.select_nth_unstable(TRACKED_KEYS / 2).1;
+            let median = *counts.select_nth_unstable(MAX_TRACKED_KEYS / 2).1;
             self.keys.retain(|_, tally| tally.requests > median);
         }
         let refused_locally = u64::from(charge.refused_locally);
@@ -171,7 +172,7 @@ impl Seen {
         tally.refused += u64::from(verdict.refuses()) + refused_locally;
     }
 
-    fn busiest(self, namespace: &Name, seconds: f64) -> Vec<Busy> {
+    fn busiest(self, namespace: &Name, seconds: f64) -> Vec<KeyTraffic> {
         let mut tallies: Vec<Tally> = self.keys.into_values().collect();
         for shared in tallies.iter().filter(|tally| tally.charge.subject.is_empty()) {
             let labels =
@@ -179,10 +180,10 @@ impl Seen {
             metrics::gauge!("weir_limit_remaining", &labels).set(shared.verdict.remaining);
         }
         tallies.sort_by_key(|tally| Reverse(tally.requests));
-        if let Some(quieter) = tallies.get_mut(PUBLISHED_KEYS / 2..) {
+        if let Some(quieter) = tallies.get_mut(MAX_PUBLISHED_KEYS / 2..) {
             quieter.sort_by_key(|tally| Reverse(tally.refused));
         }
-        let busy = |tally: Tally| Busy {
+        let busy = |tally: Tally| KeyTraffic {
             limit: tally.charge.limit,
             subject: tally.charge.subject,
             requests_per_second: tally.requests as f64 / seconds,
@@ -190,24 +191,24 @@ impl Seen {
             remaining: tally.verdict.remaining,
             size: tally.verdict.size,
         };
-        tallies.into_iter().take(PUBLISHED_KEYS).map(busy).collect()
+        tallies.into_iter().take(MAX_PUBLISHED_KEYS).map(busy).collect()
     }
 }
 
 pub async fn known_limits(redis: &Redis, namespace: &Name) -> Result<Vec<KnownLimit>> {
     let mut limits: Vec<KnownLimit> = redis.json_values(&limits_key(namespace)).await?;
-    limits.retain(|limit| now().saturating_sub(limit.seen) < KNOWN_LIMIT_LIFE);
+    limits.retain(|limit| now().saturating_sub(limit.seen) < KNOWN_LIMIT_TTL);
     limits.sort_by_key(|limit| (limit.name.clone(), limit.per.contains_key("address")));
     Ok(limits)
 }
 
 /// The fresh reports of all replicas, added up, busiest first.
-pub async fn busiest(redis: &Redis, namespace: &Name) -> Result<Vec<Busy>> {
+pub async fn busiest(redis: &Redis, namespace: &Name) -> Result<Vec<KeyTraffic>> {
     let mut reports: Vec<Report> = redis.json_values(&reports_key(namespace)).await?;
-    reports.retain(|report| now().saturating_sub(report.at) < REPORT_LIFE);
-    let mut merged: BTreeMap<_, Busy> = BTreeMap::new();
+    reports.retain(|report| now().saturating_sub(report.at) < REPORT_TTL);
+    let mut merged: BTreeMap<_, KeyTraffic> = BTreeMap::new();
     for busy in reports.into_iter().flat_map(|report| report.busiest) {
-        let add = |sum: &mut Busy| {
+        let add = |sum: &mut KeyTraffic| {
             sum.requests_per_second += busy.requests_per_second;
             sum.refused_per_second += busy.refused_per_second;
             sum.remaining = sum.remaining.min(busy.remaining);
@@ -215,7 +216,7 @@ pub async fn busiest(redis: &Redis, namespace: &Name) -> Result<Vec<Busy>> {
         let key = (busy.limit.clone(), describe(&busy.subject));
         merged.entry(key).and_modify(add).or_insert(busy);
     }
-    let mut busiest: Vec<Busy> = merged.into_values().collect();
+    let mut busiest: Vec<KeyTraffic> = merged.into_values().collect();
     busiest.sort_by(|a, b| b.requests_per_second.total_cmp(&a.requests_per_second));
     Ok(busiest)
 }

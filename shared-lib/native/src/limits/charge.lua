@@ -1,5 +1,5 @@
 -- Decides a batch of requests on Redis's clock. Each request is charged to all of its limits, or
--- to none. `Counter` in weir-core is the twin of this arithmetic.
+-- to none. `Counter` in weir-core does the same arithmetic, and must agree.
 --
 -- KEYS[1]   the hash of overrides: counter key -> OVERRIDE
 -- KEYS[2..] the counters, each once
@@ -10,7 +10,7 @@
 --
 -- A counter is 'c' and a CELL, or 'w' and one STAMP for each token taken, oldest first.
 -- Numbers are packed as doubles, because Lua prints only 14 of their digits.
-local CHARGE = '>I4BBBdddd' -- key's place, is last, is enforced, is cell, size, step, unit, cost
+local CHARGE = '>I4BBBdddd' -- key's index, is last, is enforced, is cell, size, step, unit, cost
 local OVERRIDE = '>Bdddd' -- is cell, size, step, unit, when it expires
 local VERDICT = '>ddddd' -- wait, remaining, reset, size, span
 local CELL = '>ddd' -- at, debt, unit
@@ -30,8 +30,8 @@ local function stamp(log, index)
   return (read(STAMP, log, index * 8 - 6))
 end
 
--- Each kind turns a stored value into its state at `now`, and answers the same three questions.
--- What was used under other terms stays used.
+-- Each algorithm has `load`, which turns a stored value into its state at `now`, and `wait`, `take`
+-- and `usage`. Usage carries over when a limit's quota or algorithm changes.
 local cell, window = {}, {}
 
 function cell.load(stored, size, step, unit)
@@ -79,8 +79,8 @@ function window.load(stored, size, _, period)
 end
 
 function window.wait(log, room, _, period)
-  local in_the_way = (#log - 1) / 8 - room
-  return in_the_way > 0 and stamp(log, in_the_way) + period - now or 0
+  local excess = (#log - 1) / 8 - room
+  return excess > 0 and stamp(log, excess) + period - now or 0
 end
 
 function window.take(log, at, cost)
@@ -104,36 +104,37 @@ local charges, offset = ARGV[1], 1
 local verdicts, resets = {}, {}
 local request, count, admitted = {}, 0, true
 while offset <= #charges do
-  local place, last, enforced, is_cell, size, step, unit, cost
-  place, last, enforced, is_cell, size, step, unit, cost, offset = read(CHARGE, charges, offset)
+  local key_index, last, enforced, is_cell, size, step, unit, cost
+  key_index, last, enforced, is_cell, size, step, unit, cost, offset =
+    read(CHARGE, charges, offset)
 
-  local override = has_overrides and redis.call('HGET', KEYS[1], KEYS[place])
+  local override = has_overrides and redis.call('HGET', KEYS[1], KEYS[key_index])
   if override and select(5, read(OVERRIDE, override)) > now then
     is_cell, size, step, unit = read(OVERRIDE, override)
   end
 
   local kind = is_cell == 1 and cell or window
-  local state, at = kind.load(values[place], size, step, unit)
+  local state, at = kind.load(values[key_index], size, step, unit)
   local wait = cost > size and -1 or kind.wait(state, size - cost, step, unit)
   if wait ~= 0 and enforced == 1 then admitted = false end
   count = count + 1
-  request[count] = { place, kind, state, at, wait, size, step, unit, cost }
+  request[count] = { key_index, kind, state, at, wait, size, step, unit, cost }
 
   if last == 1 then
     for i = 1, count do
-      place, kind, state, at, wait, size, step, unit, cost = unpack(request[i])
+      key_index, kind, state, at, wait, size, step, unit, cost = unpack(request[i])
       local takes = admitted and wait == 0 and cost > 0
-      if takes then state, values[place] = kind.take(state, at, cost, unit) end
+      if takes then state, values[key_index] = kind.take(state, at, cost, unit) end
       local used, reset, span = kind.usage(state, size, step, unit)
-      if takes then resets[place] = reset end
+      if takes then resets[key_index] = reset end
       verdicts[#verdicts + 1] = pack(VERDICT, wait, max(0, size - used), reset, size, span)
     end
     count, admitted = 0, true
   end
 end
 
-for place, reset in pairs(resets) do
+for key_index, reset in pairs(resets) do
   -- The spare second covers the gap between this clock and the one that expires keys.
-  redis.call('SET', KEYS[place], values[place], 'PX', string.format('%d', reset / 1000 + 1000))
+  redis.call('SET', KEYS[key_index], values[key_index], 'PX', string.format('%d', reset / 1000 + 1000))
 end
 return table.concat(verdicts)

@@ -6,7 +6,7 @@ mod script;
 
 use std::{sync::Arc, time::Duration};
 
-pub use activity::{Busy, KnownLimit};
+pub use activity::{KeyTraffic, KnownLimit};
 pub use operator::{Counter, Operator, Override};
 use weir_core::{
     Micros,
@@ -64,15 +64,16 @@ impl Limiter {
             let open: Vec<_> = open.collect();
             let asked = open.iter().map(|(Charges(own), _)| own.iter().filter(in_round).collect());
             let asked: Vec<Vec<&Charge>> = asked.collect();
-            let slot = |own: &Vec<&Charge>| own.first().and_then(|c| script::shard(c)).unwrap_or(0);
+            let shard =
+                |own: &Vec<&Charge>| own.first().and_then(|c| script::shard(c)).unwrap_or(0);
             let run = |group| script::charge(&self.redis, namespace, group, at);
-            let replies = self.redis.per_slot(asked, slot, run).await;
+            let replies = self.redis.per_slot(asked, shard, run).await;
 
             for ((Charges(charges), so_far), reply) in open.into_iter().zip(replies) {
                 match (so_far, reply) {
                     (Ok(verdicts), Ok(reply)) => {
-                        let places = charges.iter().zip(verdicts).filter(|(c, _)| in_round(c));
-                        places.zip(reply).for_each(|((_, place), verdict)| *place = Some(verdict));
+                        let slots = charges.iter().zip(verdicts).filter(|(c, _)| in_round(c));
+                        slots.zip(reply).for_each(|((_, slot), verdict)| *slot = Some(verdict));
                     }
                     (so_far, Err(error)) => *so_far = Err(error),
                     (Err(_), Ok(_)) => {}

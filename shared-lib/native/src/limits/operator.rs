@@ -9,7 +9,7 @@ use weir_core::{
     tags::{describe, mask},
 };
 
-use super::{Busy, KnownLimit, activity, script};
+use super::{KeyTraffic, KnownLimit, activity, script};
 use crate::{
     Error, Name, Redis, Result,
     stores::{
@@ -28,7 +28,7 @@ pub struct Operator {
 /// One limit's counter for one device, product or tenant.
 pub struct Counter {
     charge: Charge,
-    /// As people may see it.
+    /// For display, with secret values masked.
     subject: BTreeMap<String, String>,
 }
 
@@ -58,7 +58,7 @@ impl Operator {
         activity::known_limits(&self.redis, &self.namespace).await
     }
 
-    pub async fn busiest(&self) -> Result<Vec<Busy>> {
+    pub async fn busiest(&self) -> Result<Vec<KeyTraffic>> {
         activity::busiest(&self.redis, &self.namespace).await
     }
 
@@ -69,15 +69,15 @@ impl Operator {
         subject: BTreeMap<String, String>,
         issuer: Option<&str>,
     ) -> Result<Counter> {
-        let mut ways = self.limits().await?;
-        ways.retain(|known| known.name == limit);
-        let usual = ways.first().ok_or_else(|| {
+        let mut variants = self.limits().await?;
+        variants.retain(|known| known.name == limit);
+        let first = variants.first().ok_or_else(|| {
             Error::invalid(format!("no request has been charged to a limit named {limit:?} lately"))
         })?;
-        let known = ways.iter().find(|known| subject.keys().eq(known.per.keys()));
+        let known = variants.iter().find(|known| subject.keys().eq(known.per.keys()));
         let known =
-            known.or(subject.contains_key("address").then_some(usual)).ok_or_else(|| {
-                let wanted = describe(usual.per.keys().map(|tag| format!("{tag}=VALUE")));
+            known.or(subject.contains_key("address").then_some(first)).ok_or_else(|| {
+                let wanted = describe(first.per.keys().map(|tag| format!("{tag}=VALUE")));
                 let wanted = if wanted.is_empty() { "no tags" } else { &wanted };
                 Error::invalid(format!("expected {wanted} for the limit {limit:?}"))
             })?;
@@ -128,14 +128,16 @@ impl Operator {
     }
 
     /// What the counter has used stays used.
-    pub async fn set(&self, counter: &Counter, quota: Quota, life: Duration) -> Result<()> {
-        let (key, life) = (self.key_of(counter), life.as_micros() as Micros);
+    pub async fn set(&self, counter: &Counter, quota: Quota, ttl: Duration) -> Result<()> {
+        let (key, ttl) = (self.key_of(counter), ttl.as_micros() as Micros);
         let mut packed = Vec::new();
         script::pack_quota(&quota, &mut packed);
-        self.redis.eval::<()>(&OVERRIDE, &[self.hash_of(counter)], (&key, packed, life)).await?;
+        self.redis
+            .eval::<()>(&OVERRIDE, &[self.overrides_key_of(counter)], (&key, packed, ttl))
+            .await?;
 
         let (limit, subject) = (counter.charge.limit.clone(), counter.subject.clone());
-        let listed = Override { limit, subject, quota, expires: now() + life, key };
+        let listed = Override { limit, subject, quota, expires: now() + ttl, key };
         let list = self.list_key();
         self.redis.run(redis::cmd("HSET").arg(list).arg(&listed.key).arg(to_json(&listed))).await
     }
@@ -143,7 +145,9 @@ impl Operator {
     /// Removes the counter's override and gives it its whole quota back.
     pub async fn reset(&self, counter: &Counter) -> Result<()> {
         let key = self.key_of(counter);
-        self.redis.run_all::<()>(redis::pipe().hdel(self.hash_of(counter), &key).del(&key)).await?;
+        self.redis
+            .run_all::<()>(redis::pipe().hdel(self.overrides_key_of(counter), &key).del(&key))
+            .await?;
         self.redis.run(redis::cmd("HDEL").arg(self.list_key()).arg(key)).await
     }
 
@@ -151,11 +155,11 @@ impl Operator {
         script::counter_key(&self.namespace, &counter.charge)
     }
 
-    fn hash_of(&self, counter: &Counter) -> String {
+    fn overrides_key_of(&self, counter: &Counter) -> String {
         script::overrides_key(&self.redis, &self.namespace, script::shard(&counter.charge))
     }
 
-    /// Overrides lie with their shards, so they are also listed in one place, readably.
+    /// Overrides are stored packed, with their shards. This hash lists them all as JSON.
     fn list_key(&self) -> String {
         format!("weir:{{{}}}:override-list", self.namespace)
     }

@@ -67,15 +67,15 @@ pub async fn charge(
 ) -> Result<Vec<Vec<Verdict>>> {
     let slot = requests.iter().flatten().next().and_then(|charge| shard(charge));
     let mut keys = vec![overrides_key(redis, namespace, slot)];
-    let mut places = HashMap::with_capacity(requests.len());
+    let mut key_indexes = HashMap::with_capacity(requests.len());
     let mut packed = Vec::with_capacity(requests.len() * 64);
     for request in &requests {
         for (index, charge) in request.iter().enumerate() {
-            let place = places.entry(charge.key).or_insert_with(|| {
+            let key_index = key_indexes.entry(charge.key).or_insert_with(|| {
                 keys.push(counter_key(namespace, charge));
                 keys.len() as u32
             });
-            packed.extend(place.to_be_bytes());
+            packed.extend(key_index.to_be_bytes());
             packed.extend([u8::from(index + 1 == request.len()), charge.enforced.into()]);
             pack_quota(&charge.quota, &mut packed);
             packed.extend(f64::from(charge.cost).to_be_bytes());

@@ -6,7 +6,8 @@
 --           tV  when it was stored and when it expires
 --           dV  the detail part
 --           mV  the meta part
---           lV  until when one request is filling it; negative if nobody need wait for that
+--           lV  when the lease of the request that is filling it ends; negated if others
+--               should not wait for that request
 --           While a document is being written, its hash holds only `fences` and expires with the
 --           last of them: when the fence of abandoned writes ends, then each writer and its end.
 -- ARGV[1]   the verb
@@ -14,7 +15,7 @@
 -- ARGV[3..] for each operation, the arguments of the verb's function below
 --
 -- Returns what that function returns, for each operation. Times are in milliseconds.
-local FILL_MS, VERSION_MS, MOST_FIELDS = 3000, 60000, 96
+local FILL_MS, VERSION_MS, MAX_FIELDS = 3000, 60000, 96
 local FENCE_MS, MAX_WRITERS = 300000, 128
 
 local verb, random = ARGV[1], ARGV[2]
@@ -22,8 +23,8 @@ local time = redis.call('TIME')
 local now = time[1] * 1000 + math.floor(time[2] / 1000)
 local epoch = redis.call('GET', KEYS[1])
 
-local function keep_for(key, life)
-  if redis.call('PTTL', key) < life then redis.call('PEXPIRE', key, string.format('%d', life)) end
+local function extend_ttl(key, ttl)
+  if redis.call('PTTL', key) < ttl then redis.call('PEXPIRE', key, string.format('%d', ttl)) end
 end
 
 -- A snapshot or a promoted replica may lack an invalidation, and either has a new replication id.
@@ -62,13 +63,13 @@ function verbs.read(key, part, variant, missing_variant)
     if -lease > now then return { 'miss', version, 0 } end
   end
   -- Starting afresh also bounds a document that is asked for under ever-new variants.
-  if held[1] ~= epoch or redis.call('HLEN', key) > MOST_FIELDS then
+  if held[1] ~= epoch or redis.call('HLEN', key) > MAX_FIELDS then
     version = random
     redis.call('UNLINK', key)
     redis.call('HSET', key, 'epoch', epoch, 'version', version)
   end
   redis.call('HSET', key, 'l' .. variant, string.format('%d', now + FILL_MS))
-  keep_for(key, VERSION_MS)
+  extend_ttl(key, VERSION_MS)
   return { 'miss', version, 0 }
 end
 
@@ -86,7 +87,7 @@ function verbs.finish(key, version, read_variant, how, variant, ttl, detail, met
     redis.call('HDEL', key, 'm' .. variant)
     redis.call('HSET', key, 't' .. variant, struct.pack('>dd', now, now + ttl), 'd' .. variant, detail)
     if meta ~= '' then redis.call('HSET', key, 'm' .. variant, meta) end
-    keep_for(key, tonumber(ttl))
+    extend_ttl(key, tonumber(ttl))
   end
   return 0
 end
@@ -114,7 +115,7 @@ function verbs.fence(key, step, writer)
   if step == 'begin' and #writers < MAX_WRITERS then
     keep(writer, now + FENCE_MS)
   elseif step ~= 'finished' then
-    -- A writer for whom there is no room is fenced as if it had hung up.
+    -- A writer beyond MAX_WRITERS is treated as abandoned.
     abandoned = now + FENCE_MS
   end
   last = math.max(last, abandoned)

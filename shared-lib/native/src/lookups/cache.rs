@@ -12,7 +12,7 @@ use crate::{Name, Redis, Result, stores::redis::script};
 
 script!(CACHE, "cache.lua");
 
-const INVALIDATED_AT_ONCE: usize = 500;
+const INVALIDATE_BATCH_SIZE: usize = 500;
 
 #[derive(Clone)]
 pub struct Collection {
@@ -84,7 +84,7 @@ impl Collection {
     }
 
     pub async fn invalidate(&self, documents: &[ShortDigest]) -> Result<()> {
-        for chunk in documents.chunks(INVALIDATED_AT_ONCE) {
+        for chunk in documents.chunks(INVALIDATE_BATCH_SIZE) {
             let operations = chunk.iter().map(|document| (document, None::<u8>)).collect();
             self.run::<()>("invalidate", operations).await?;
         }

@@ -21,7 +21,7 @@ const CLEAR_BYTES: usize = 256;
 /// Concurrent reads wait on the same attempt.
 type Clear = Shared<BoxFuture<'static, Result<()>>>;
 
-/// The clear of each collection that is not suspect, done or under way.
+/// Each collection's clear, finished or under way. A collection with no entry is suspect.
 pub struct Clears(Mutex<Lru<String, Clear>>);
 
 impl Default for Clears {

@@ -4,14 +4,14 @@ use std::{pin::pin, time::Duration};
 
 use futures_util::TryStreamExt;
 use serde::{Deserialize, Serialize};
-use tokio::time::timeout;
+use tokio::time;
 use weir_core::lookups::bloom::{Bloom, Layout};
 
 use super::Definition;
 use crate::{Error, Result, stores::postgres::typed};
 
 /// Postgres sends no row until it has read them all, which is slow after millions of changes.
-pub const MOST_PATIENCE: Duration = Duration::from_secs(80);
+pub const MAX_READ_TIMEOUT: Duration = Duration::from_secs(80);
 
 /// A bloom that holds every id that was committed as of its cursor.
 #[derive(Clone)]
@@ -40,24 +40,24 @@ pub enum Read {
 
 impl BloomCopy {
     /// Adds what is new since the cursor, and tells `on_change` of every id that was written and
-    /// whether it was added. `patience` is how long it waits for a row.
+    /// whether it was added. `timeout` is how long it waits for a row.
     pub async fn catch_up(
         &mut self,
         definition: &Definition,
-        patience: Duration,
+        timeout: Duration,
         mut on_change: impl FnMut(&str, bool),
     ) -> Result<Read> {
         metrics::counter!("weir_feed_reads_total", &definition.labels()).increment(1);
-        let silent = |_| Error::Postgres("the feed does not answer".to_owned());
+        let timed_out = |_| Error::Postgres("the feed does not answer".to_owned());
         let session = definition.source.session().await?;
         let sql = "select * from weir.read_feed($1, $2::pg_snapshot, $3)";
         let (cursor, signature) = (self.state.cursor.clone(), self.state.signature.clone());
         let (cursor, signature) = (cursor.as_str(), signature.as_str());
         let rows = session.query_typed_raw(sql, typed(&[&definition.id, &cursor, &signature]));
-        let mut rows = pin!(timeout(patience, rows).await.map_err(silent)??);
+        let mut rows = pin!(time::timeout(timeout, rows).await.map_err(timed_out)??);
 
         let mut read = Read::Stale("the feed was cut short".to_owned());
-        while let Some(row) = timeout(patience, rows.try_next()).await.map_err(silent)?? {
+        while let Some(row) = time::timeout(timeout, rows.try_next()).await.map_err(timed_out)?? {
             match (row.get(0), row.get::<_, &str>(1)) {
                 ("stale", reason) => read = Read::Stale(reason.to_owned()),
                 // It comes last, so the cursor moves only after every bit is set.

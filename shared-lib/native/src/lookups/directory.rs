@@ -9,7 +9,7 @@ use std::{
 use tokio::sync::mpsc;
 
 use super::{
-    Definition, Keeper,
+    BloomManager, Definition,
     cache::Collection,
     follower::{Follower, Job, Pacer},
     invalidator::Invalidator,
@@ -17,7 +17,7 @@ use super::{
 };
 use crate::{Background, Name, Postgres, Redis, Result};
 
-const LOOK_EVERY: Duration = Duration::from_millis(500);
+const POLL_EVERY: Duration = Duration::from_millis(500);
 
 pub struct Followed {
     pub definition: Definition,
@@ -26,7 +26,7 @@ pub struct Followed {
     _tasks: [Background; 3],
 }
 
-/// Each source's blooms, by the source's place in the list.
+/// Each source's blooms, by the source's index in the list.
 type Blooms = HashMap<usize, Vec<Arc<Followed>>>;
 
 #[derive(Clone)]
@@ -42,15 +42,15 @@ impl Directory {
         Self { redis, feed_retention, pacer: Pacer::default(), blooms: Arc::default() }
     }
 
-    pub fn watch(&self, place: usize, source: Postgres) -> Background {
+    pub fn watch(&self, index: usize, source: Postgres) -> Background {
         let directory = self.clone();
-        Background::every(LOOK_EVERY, "list a source's blooms", move || {
+        Background::every(POLL_EVERY, "list a source's blooms", move || {
             let (directory, source) = (directory.clone(), source.clone());
-            async move { Definition::all(&source).await.map(|found| directory.update(place, found)) }
+            async move { Definition::all(&source).await.map(|found| directory.update(index, found)) }
         })
     }
 
-    /// The error says why there is no one bloom of this name.
+    /// The error says whether there is no bloom of this name, or more than one.
     pub fn find(&self, namespace: &Name, name: &str) -> Result<Arc<Followed>, String> {
         let blooms = self.blooms.read().unwrap_or_else(PoisonError::into_inner);
         let mut named = blooms.values().flatten().filter(|followed| {
@@ -63,25 +63,25 @@ impl Directory {
         }
     }
 
-    fn update(&self, place: usize, found: Vec<Definition>) {
+    fn update(&self, index: usize, found: Vec<Definition>) {
         let mut blooms = self.blooms.write().unwrap_or_else(PoisonError::into_inner);
-        let before = blooms.remove(&place).unwrap_or_default();
+        let before = blooms.remove(&index).unwrap_or_default();
         let followed = |definition: Definition| {
             let same = |old: &&Arc<Followed>| old.definition.is_same_as(&definition);
             before.iter().find(same).cloned().unwrap_or_else(|| Arc::new(self.follow(definition)))
         };
-        blooms.insert(place, found.into_iter().map(followed).collect());
+        blooms.insert(index, found.into_iter().map(followed).collect());
     }
 
     fn follow(&self, definition: Definition) -> Followed {
         let (redis, retention) = (&self.redis, self.feed_retention);
         let collection = Collection::new(redis.clone(), &definition.namespace, &definition.name);
         let (invalidator, invalidating) = Invalidator::start(collection);
-        let keeper = Keeper::new(redis.separate(), definition.clone());
+        let manager = BloomManager::new(redis.separate(), definition.clone());
         // A saved copy is of use only while the feed reaches back to it.
         let save_every = retention / 3;
         let (jobs, following) =
-            Follower::start(keeper, invalidator.clone(), self.pacer.clone(), save_every);
+            Follower::start(manager, invalidator.clone(), self.pacer.clone(), save_every);
         let pruned = definition.clone();
         let pruning = Background::every(retention / 10, "prune a feed", move || {
             let definition = pruned.clone();

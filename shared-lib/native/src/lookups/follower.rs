@@ -12,23 +12,23 @@ use tokio::{
 use weir_core::lookups::{Check, Pages, PagesReply, Presence};
 
 use super::{
-    Keeper,
-    copy::{BloomCopy, MOST_PATIENCE, Read},
+    BloomManager,
+    copy::{BloomCopy, MAX_READ_TIMEOUT, Read},
     invalidator::{Changes, Invalidator},
     missing::Missing,
-    upkeep::{Held, Upkeep, fill},
+    upkeep::{LocalCopy, Upkeep, fill_ratio},
 };
 use crate::{Background, Result};
 
 /// The least time between two feed reads of one replica, so under 200 a second.
-const READ_GAP: Duration = Duration::from_micros(5100);
+const MIN_READ_INTERVAL: Duration = Duration::from_micros(5100);
 /// With no checks waiting, the feed is still read this often, for the cache.
 const POLL_EVERY: Duration = Duration::from_millis(200);
-const PATIENCE: Duration = Duration::from_secs(5);
+const READ_TIMEOUT: Duration = Duration::from_secs(5);
 const UPKEEP_EVERY: Duration = Duration::from_secs(1);
 /// While the copy is good, a save that may fill Redis is not tried again at once.
 const UPKEEP_AFTER_FAILURE: Duration = Duration::from_secs(5);
-const QUEUED_JOBS: usize = 1024;
+const MAX_QUEUED_JOBS: usize = 1024;
 
 pub type Checked = Vec<(Presence, u64)>;
 
@@ -48,41 +48,41 @@ impl Default for Pacer {
 }
 
 impl Pacer {
-    async fn turn(&self) {
+    async fn wait_for_turn(&self) {
         let mut next = self.0.lock().await;
         if *next > Instant::now() {
             sleep_until(*next).await;
         }
-        *next = Instant::now() + READ_GAP;
+        *next = Instant::now() + MIN_READ_INTERVAL;
     }
 }
 
 pub struct Follower {
-    keeper: Keeper,
+    manager: BloomManager,
     invalidator: Arc<Invalidator>,
     pacer: Pacer,
     save_every: Duration,
-    /// Or why there is none.
+    /// The error says why there is no copy.
     copy: Result<BloomCopy, String>,
     missing: Missing,
     /// Checks that wait for the next read.
     waiting: Vec<(Vec<Check>, oneshot::Sender<Checked>)>,
     upkeep: Background<Result<Upkeep>>,
     last_read: Instant,
-    patience: Duration,
+    read_timeout: Duration,
 }
 
 impl Follower {
     pub fn start(
-        keeper: Keeper,
+        manager: BloomManager,
         invalidator: Arc<Invalidator>,
         pacer: Pacer,
         save_every: Duration,
     ) -> (mpsc::Sender<Job>, Background) {
-        let (jobs, queue) = mpsc::channel(QUEUED_JOBS);
-        let first = keeper.clone();
+        let (jobs, queue) = mpsc::channel(MAX_QUEUED_JOBS);
+        let first = manager.clone();
         let follower = Self {
-            keeper,
+            manager,
             invalidator,
             pacer,
             save_every,
@@ -91,7 +91,7 @@ impl Follower {
             waiting: Vec::new(),
             upkeep: Background::spawn(async move { first.upkeep(None, save_every).await }),
             last_read: Instant::now(),
-            patience: PATIENCE,
+            read_timeout: READ_TIMEOUT,
         };
         (jobs, Background::spawn(follower.run(queue)))
     }
@@ -105,7 +105,7 @@ impl Follower {
                 () = sleep_until(poll) => {}
             }
             if !self.waiting.is_empty() || poll <= Instant::now() {
-                self.pacer.turn().await;
+                self.pacer.wait_for_turn().await;
                 for _ in 0..queue.len() {
                     queue.try_recv().into_iter().for_each(|job| self.accept(job));
                 }
@@ -145,14 +145,14 @@ impl Follower {
                 Err(error) => vec![(Presence::NotReady(error.to_string()), 0); checks.len()],
             }));
         }
-        let labels = self.keeper.definition.labels();
+        let labels = self.manager.definition.labels();
         let ready = read.is_ok() && self.copy.is_ok();
         metrics::gauge!("weir_bloom_ready", &labels).set(u8::from(ready));
         metrics::gauge!("weir_feed_lag_seconds", &labels).set(self.last_read.elapsed());
     }
 
     async fn read(&mut self, checks: Vec<&Check>) -> Result<()> {
-        let (Ok(copy), definition) = (&mut self.copy, &self.keeper.definition) else {
+        let (Ok(copy), definition) = (&mut self.copy, &self.manager.definition) else {
             return Ok(());
         };
         // The table is asked first, so that the read below covers any insert that it missed.
@@ -164,11 +164,11 @@ impl Follower {
             }
             changes.add(id);
         };
-        let read = copy.catch_up(definition, self.patience, on_change).await;
-        // A read that was too large for its time would otherwise be tried again for ever.
-        self.patience = match read {
-            Ok(_) => PATIENCE,
-            Err(_) => self.patience.max(began.elapsed() * 2).min(MOST_PATIENCE),
+        let read = copy.catch_up(definition, self.read_timeout, on_change).await;
+        // Raise the timeout after a failure, or a large read would time out on every retry.
+        self.read_timeout = match read {
+            Ok(_) => READ_TIMEOUT,
+            Err(_) => self.read_timeout.max(began.elapsed() * 2).min(MAX_READ_TIMEOUT),
         };
         match read {
             Ok(Read::CaughtUp) => self.last_read = began,
@@ -186,7 +186,7 @@ impl Follower {
     }
 
     fn answer(&mut self, checks: &[Check]) -> Checked {
-        let kind = self.keeper.definition.kind;
+        let kind = self.manager.definition.kind;
         let seed = self.copy.as_ref().map_or(0, |copy| copy.state.layout.seed);
         let presence = |check: &Check| match &self.copy {
             Err(reason) => Presence::NotReady(reason.clone()),
@@ -209,10 +209,10 @@ impl Follower {
     }
 
     fn after_upkeep(&mut self, done: Result<Upkeep>) {
-        let (keeper, mut pause) = (self.keeper.clone(), UPKEEP_EVERY);
+        let (manager, mut pause) = (self.manager.clone(), UPKEEP_EVERY);
         match (done, &self.copy) {
             (Ok(Upkeep::Adopt(copy)), _) => {
-                let (namespace, bloom) = (&keeper.definition.namespace, &keeper.definition.name);
+                let (namespace, bloom) = (&manager.definition.namespace, &manager.definition.name);
                 tracing::info!(%namespace, %bloom, ids = copy.state.ids, "the bloom is ready");
                 // The new cursor skips changes that the old one had not reached.
                 self.missing = Missing::default();
@@ -221,34 +221,37 @@ impl Follower {
             }
             (Ok(Upkeep::Save), Ok(copy)) => {
                 let copy = copy.clone();
-                self.upkeep = Background::spawn(async move { keeper.save(copy).await });
+                self.upkeep = Background::spawn(async move { manager.save(copy).await });
                 return;
             }
             (Err(error), Err(_)) => self.set_not_ready(error.to_string()),
             (Err(error), Ok(_)) => {
-                let (namespace, bloom) = (&keeper.definition.namespace, &keeper.definition.name);
+                let (namespace, bloom) = (&manager.definition.namespace, &manager.definition.name);
                 tracing::warn!(%namespace, %bloom, %error, "cannot save or rebuild the bloom");
                 pause = UPKEEP_AFTER_FAILURE;
             }
             _ => {}
         }
-        let held = self.copy.as_ref().ok().map(|copy| {
-            let labels = keeper.definition.labels();
+        let local = self.copy.as_ref().ok().map(|copy| {
+            let labels = manager.definition.labels();
             metrics::gauge!("weir_bloom_ids", &labels).set(copy.state.ids as f64);
-            metrics::gauge!("weir_bloom_fill_ratio", &labels).set(fill(&copy.bloom));
-            Held { seed: copy.state.layout.seed, outgrown: copy.is_outgrown(&keeper.definition) }
+            metrics::gauge!("weir_bloom_fill_ratio", &labels).set(fill_ratio(&copy.bloom));
+            LocalCopy {
+                seed: copy.state.layout.seed,
+                outgrown: copy.is_outgrown(&manager.definition),
+            }
         });
         let save_every = self.save_every;
         self.upkeep = Background::spawn(async move {
             tokio::time::sleep(pause).await;
-            keeper.upkeep(held, save_every).await
+            manager.upkeep(local, save_every).await
         });
     }
 
     fn set_not_ready(&mut self, reason: String) {
         if self.copy.as_ref().err() != Some(&reason) {
             let (namespace, bloom) =
-                (&self.keeper.definition.namespace, &self.keeper.definition.name);
+                (&self.manager.definition.namespace, &self.manager.definition.name);
             tracing::warn!(%namespace, %bloom, reason, "the bloom is not ready, so every id passes");
         }
         self.copy = Err(reason);

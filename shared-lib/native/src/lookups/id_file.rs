@@ -8,7 +8,7 @@ use crate::{Error, Result};
 
 const SEPARATORS: [char; 3] = [',', ';', '\t'];
 
-/// Every id in its one spelling. A line that is no id is an error, unless it is a title: one
+/// Every id in canonical form. A line that is no id is an error, unless it is a title: one
 /// before the first id that starts with a letter or `#`, and has a word in it but no id.
 pub fn read_ids(file: &str, kind: IdKind) -> Result<Vec<String>> {
     let mut ids = Vec::new();
@@ -43,7 +43,7 @@ fn cell_in(text: &str) -> String {
 }
 
 /// Quotes, spaces and separators may be part of a text id, or not. Every reading is kept, because
-/// an id too many costs nothing and one too few is a false 404.
+/// an extra id is harmless, but a missing one causes a false 404.
 fn text_readings(line: &str) -> BTreeSet<String> {
     let cells = line.split(SEPARATORS).chain(cells_in(line)).chain([line]).map(cell_in);
     let is_id = |reading: &String| IdKind::Text.parse(reading.as_bytes()).is_some();

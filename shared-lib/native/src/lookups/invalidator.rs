@@ -1,4 +1,4 @@
-//! Carries the feed's changes to the cache, apart from the feed so that Redis cannot delay a check.
+//! Carries the feed's changes to the cache, in a separate task so that Redis cannot delay a check.
 
 use std::{
     sync::{Arc, Mutex, MutexGuard, PoisonError},
@@ -12,9 +12,9 @@ use super::cache::Collection;
 use crate::Background;
 
 /// Beyond this many changed ids, it is cheaper to drop the whole collection.
-const MOST_IDS: usize = 20_000;
+const MAX_IDS: usize = 20_000;
 /// The cache is bypassed when it may be further behind the table than this.
-const MOST_LAG: Duration = Duration::from_millis(900);
+const MAX_LAG: Duration = Duration::from_millis(900);
 
 pub enum Changes {
     Documents(Vec<ShortDigest>),
@@ -31,7 +31,7 @@ impl Changes {
     pub fn add(&mut self, id: &str) {
         if let Self::Documents(documents) = self {
             documents.push(document_key(id));
-            if documents.len() > MOST_IDS {
+            if documents.len() > MAX_IDS {
                 *self = Self::Everything;
             }
         }
@@ -39,7 +39,7 @@ impl Changes {
 
     fn merge(&mut self, other: Self) {
         match (&mut *self, other) {
-            (Self::Documents(own), Self::Documents(more)) if own.len() <= MOST_IDS => {
+            (Self::Documents(own), Self::Documents(more)) if own.len() <= MAX_IDS => {
                 own.extend(more);
             }
             _ => *self = Self::Everything,
@@ -83,7 +83,7 @@ impl Invalidator {
     }
 
     pub fn is_current(&self) -> bool {
-        self.state().current_at.is_some_and(|at| at.elapsed() < MOST_LAG)
+        self.state().current_at.is_some_and(|at| at.elapsed() < MAX_LAG)
     }
 
     async fn apply(&self, collection: &Collection) {

@@ -9,7 +9,7 @@ use weir_core::{
 use super::{Definition, jittered};
 
 const BUDGET_BYTES: usize = 16 << 20;
-const VERIFIED_AT_ONCE: usize = 1000;
+const MAX_VERIFIED_IDS: usize = 1000;
 
 /// Each id with the time when it is forgotten.
 pub struct Missing(Lru<String, Instant>);
@@ -41,7 +41,7 @@ impl Missing {
             .filter(|check| check.missed.is_some() && fits_the_column(check))
             .filter(|check| bloom.may_hold(check.id.as_bytes()) && !self.holds(&check.id))
             .filter_map(|check| Some((check.id.as_str(), check.missed?)))
-            .take(VERIFIED_AT_ONCE)
+            .take(MAX_VERIFIED_IDS)
             .collect();
         if suspects.is_empty() {
             return;

@@ -19,7 +19,7 @@ pub use id_file::read_ids;
 pub use preload::Progress;
 pub use source::{Attach, Column, Definition, Ids, not_attached};
 use tokio::sync::oneshot;
-pub use upkeep::{Keeper, Status};
+pub use upkeep::{BloomManager, Status};
 use weir_core::lookups::{CacheRead, CacheWrite, Cached, Check, Pages, PagesReply, Presence};
 
 use crate::{Background, Error, Name, Postgres, Redis, Result, grouped::in_groups};
@@ -49,7 +49,7 @@ impl Lookups {
         Ok(followed.definition.clone())
     }
 
-    /// The freshness check.
+    /// Says whether each id may exist, counting every row that was committed before this call.
     pub async fn check(
         &self,
         namespace: &Name,

@@ -21,7 +21,7 @@ use crate::{Error, Result, stores::postgres::typed};
 /// Told how many ids have been read, and about how many there are.
 pub type Progress<'a> = &'a (dyn Fn(u64, u64) + Sync);
 
-const IDS_PER_HANDOVER: usize = 32_768;
+const LOADER_BATCH_SIZE: usize = 32_768;
 const BINARY_COPY_HEADER_BYTES: usize = 19;
 /// A count of fields, and the one field's length.
 const BINARY_COPY_ROW_PREFIX_BYTES: usize = 6;
@@ -107,10 +107,10 @@ async fn load(
             });
         }
         prefix = BINARY_COPY_ROW_PREFIX_BYTES;
-        if spots.len() == IDS_PER_HANDOVER || row.is_none() {
+        if spots.len() == LOADER_BATCH_SIZE || row.is_none() {
             ids += spots.len() as u64;
             progress(ids);
-            let full = std::mem::replace(&mut spots, Vec::with_capacity(IDS_PER_HANDOVER));
+            let full = std::mem::replace(&mut spots, Vec::with_capacity(LOADER_BATCH_SIZE));
             to_loader.send(full).await.map_err(|_| stopped())?;
         }
         if row.is_none() {

@@ -27,25 +27,25 @@ script!(SWAP, "swap.lua");
 
 const FORMAT: u8 = 1;
 const PAGES_PER_FIELD: usize = 128;
-const DRAFT_LIFE_SECONDS: i64 = 600;
-const LOCK_LIFE: Duration = Duration::from_secs(5);
+const DRAFT_TTL_SECONDS: i64 = 600;
+const LOCK_TTL: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Manifest {
     format: u8,
     pub state: CopyState,
     pub saved: Micros,
-    /// One for each field, so that a cut or swapped field is never taken for pages.
+    /// One for each field, to detect one that is truncated or from another save.
     checksums: Vec<u64>,
 }
 
 #[derive(Clone)]
-pub struct Saved {
+pub struct BloomStore {
     redis: Redis,
     prefix: String,
 }
 
-impl Saved {
+impl BloomStore {
     pub fn new(redis: Redis, definition: &Definition) -> Self {
         Self {
             redis,
@@ -78,7 +78,7 @@ impl Saved {
 
     pub async fn save(&self, copy: &BloomCopy) -> Result<()> {
         let draft = self.key(&format!("draft:{:x}", rand::random::<u64>()));
-        let saved = self.save_through(&draft, copy).await;
+        let saved = self.save_via_draft(&draft, copy).await;
         if saved.is_err() {
             // The draft may be what has filled Redis. If this fails too, it expires.
             let _ = self.redis.run::<()>(redis::cmd("UNLINK").arg(draft)).await;
@@ -86,11 +86,11 @@ impl Saved {
         saved
     }
 
-    async fn save_through(&self, draft: &str, copy: &BloomCopy) -> Result<()> {
+    async fn save_via_draft(&self, draft: &str, copy: &BloomCopy) -> Result<()> {
         let mut checksums = Vec::new();
         for (index, run) in copy.bloom.pages().chunks(PAGES_PER_FIELD).enumerate() {
             let mut write = redis::pipe();
-            write.hset(draft, index, run.as_flattened()).expire(draft, DRAFT_LIFE_SECONDS);
+            write.hset(draft, index, run.as_flattened()).expire(draft, DRAFT_TTL_SECONDS);
             self.redis.run_all::<()>(&write).await?;
             checksums.push(xxh3_64(run.as_flattened()));
         }
@@ -109,15 +109,18 @@ impl Saved {
 
     /// Runs `work` unless another process is building or saving. The lock only saves effort: two
     /// writers would each save a whole and correct copy.
-    pub async fn alone<T>(&self, work: impl Future<Output = Result<T>>) -> Result<Option<T>> {
-        let (key, life) = (self.key("lock"), LOCK_LIFE.as_secs());
-        if !self.redis.run(redis::cmd("SET").arg((&key, 1, "NX", "EX", life))).await? {
+    pub async fn try_with_lock<T>(
+        &self,
+        work: impl Future<Output = Result<T>>,
+    ) -> Result<Option<T>> {
+        let (key, ttl) = (self.key("lock"), LOCK_TTL.as_secs());
+        if !self.redis.run(redis::cmd("SET").arg((&key, 1, "NX", "EX", ttl))).await? {
             return Ok(None);
         }
         let (redis, held) = (self.redis.clone(), key.clone());
-        let renewal = Background::every(LOCK_LIFE / 5, "hold a bloom's lock", move || {
+        let renewal = Background::every(LOCK_TTL / 5, "hold a bloom's lock", move || {
             let (redis, held) = (redis.clone(), held.clone());
-            async move { redis.run(redis::cmd("EXPIRE").arg((held, life))).await }
+            async move { redis.run(redis::cmd("EXPIRE").arg((held, ttl))).await }
         });
         let result = work.await;
         drop(renewal);

@@ -12,8 +12,8 @@ use crate::{
     stores::{migrate, postgres::literal},
 };
 
-const PRUNED_AT_ONCE: i32 = 5000;
-const ADDED_AT_ONCE: usize = 20_000;
+const PRUNE_BATCH_SIZE: i32 = 5000;
+const INSERT_BATCH_SIZE: usize = 20_000;
 
 /// A table and one of its columns. The table is written as in SQL; the column is its exact name.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
@@ -56,35 +56,38 @@ pub struct Definition {
 impl Attach {
     /// What [`Self::run`] does for a table, for a DBA to read and run.
     pub fn sql(&self) -> Result<String> {
-        Ok(migrate::in_transaction(&(migrate::script(migrate::FEED) + &self.call(&self.watch)?)))
+        Ok(migrate::in_transaction(
+            &(migrate::script(migrate::FEED) + &self.attach_statement(&self.watch)?),
+        ))
     }
 
     /// Installs the triggers, replacing any bloom of this name. A set keeps the ids that it has. It is
     /// incomplete until `ids` are in it too, so they are added in the same transaction.
     pub async fn run(&self, source: &Postgres, ids: &[String]) -> Result<Definition> {
         migrate::apply(source, migrate::FEED).await?;
-        let old = Definition::look_for(source, &self.namespace, &self.name).await?;
+        let old = Definition::find(source, &self.namespace, &self.name).await?;
         let session = source.session().await?;
         session.batch_execute("begin").await?;
-        // The ids go in first, because the application's tables stay locked from their triggers on.
+        // The ids go in first, because adding a trigger locks its table until the commit.
         match (&self.ids, old.filter(|old| old.is_set)) {
             (Ids::Table(_), _) => {}
             (Ids::Set(kind), Some(old)) => insert(&session, &old.ids.table, *kind, ids).await?,
             (Ids::Set(kind), None) => {
-                let id: i32 = session.query_typed_one(&self.call(&[])?, &[]).await?.get(0);
+                let id: i32 =
+                    session.query_typed_one(&self.attach_statement(&[])?, &[]).await?.get(0);
                 let table = format!("weir.ids_{id}");
                 // Nobody follows this feed yet, so the first ids need not pass through it.
                 session.batch_execute(&format!("alter table {table} disable trigger user")).await?;
                 insert(&session, &table, *kind, ids).await?;
             }
         }
-        session.batch_execute(&(self.call(&self.watch)? + "commit")).await?;
+        session.batch_execute(&(self.attach_statement(&self.watch)? + "commit")).await?;
         session.finish();
-        let attached = Definition::look_for(source, &self.namespace, &self.name).await?;
+        let attached = Definition::find(source, &self.namespace, &self.name).await?;
         attached.ok_or_else(|| Error::invalid(not_attached(&self.namespace, &self.name)))
     }
 
-    fn call(&self, watch: &[Column]) -> Result<String> {
+    fn attach_statement(&self, watch: &[Column]) -> Result<String> {
         if !(1e-12..=0.1).contains(&self.false_positive_rate) {
             return Err(Error::invalid("expected a false-positive rate from 1e-12 to 0.1"));
         }
@@ -130,7 +133,7 @@ impl Definition {
         Ok(source.query(sql, &[]).await?.iter().filter_map(definition).collect())
     }
 
-    async fn look_for(source: &Postgres, namespace: &Name, name: &Name) -> Result<Option<Self>> {
+    async fn find(source: &Postgres, namespace: &Name, name: &Name) -> Result<Option<Self>> {
         let mut all = Self::all(source).await?.into_iter();
         Ok(all.find(|bloom| bloom.namespace == *namespace && bloom.name == *name))
     }
@@ -147,7 +150,7 @@ impl Definition {
         Ok(())
     }
 
-    /// An older schema may trust a feed that is blind, so no bloom is loaded or built on one.
+    /// An older schema may not notice that its feed misses writes, so no bloom is loaded or built on one.
     pub(super) async fn upgrade_schema(&self) -> Result<()> {
         if migrate::applied(&self.source, migrate::FEED).await? == migrate::FEED.len() {
             return Ok(());
@@ -168,11 +171,13 @@ impl Definition {
     pub(super) async fn prune_feed(&self, retention: Duration) -> Result<()> {
         let sql = "select where weir.prune_feed($1, $2 * interval '1 microsecond', $3) = $3";
         let retention = retention.as_micros() as i64;
-        while !self.source.query(sql, &[&self.id, &retention, &PRUNED_AT_ONCE]).await?.is_empty() {}
+        while !self.source.query(sql, &[&self.id, &retention, &PRUNE_BATCH_SIZE]).await?.is_empty()
+        {
+        }
         Ok(())
     }
 
-    /// The number alone would not do: a database that is restored gives it out again.
+    /// Comparing `id` is not enough, because a restored database can reuse it.
     pub(super) fn is_same_as(&self, other: &Self) -> bool {
         (self.id, &self.namespace, &self.name, self.kind, &self.ids)
             == (other.id, &other.namespace, &other.name, other.kind, &other.ids)
@@ -187,7 +192,7 @@ pub fn not_attached(namespace: &str, name: &str) -> String {
     format!("no bloom `{name}` is attached in the namespace `{namespace}`")
 }
 
-/// Each id goes in with the spelling that a request's will have, and a bad one means that none does.
+/// Inserts the ids in canonical form, as requests look them up. If one is invalid, it inserts none.
 async fn insert(
     client: &tokio_postgres::Client,
     table: &str,
@@ -200,7 +205,7 @@ async fn insert(
     };
     let ids: Vec<String> = ids.iter().map(|id| parse(id.as_ref())).collect::<Result<_>>()?;
     let sql = format!("insert into {table} select unnest($1) order by 1 on conflict do nothing");
-    for chunk in ids.chunks(ADDED_AT_ONCE) {
+    for chunk in ids.chunks(INSERT_BATCH_SIZE) {
         client.query_typed(&sql, &[(&chunk, tokio_postgres::types::Type::TEXT_ARRAY)]).await?;
     }
     Ok(())

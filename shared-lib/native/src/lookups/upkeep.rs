@@ -12,7 +12,7 @@ use super::{
     Column, Definition,
     copy::{self, BloomCopy, Read},
     preload::{Progress, preload},
-    saved::{Manifest, Saved},
+    saved::{BloomStore, Manifest},
 };
 use crate::{Redis, Result, stores::now};
 
@@ -29,13 +29,13 @@ pub struct Status {
     pub capacity: u64,
     pub bytes: usize,
     pub fill: f64,
-    /// As the fill implies.
+    /// Estimated from `fill`.
     pub false_positive_rate: f64,
 }
 
 /// What a replica holds now.
 #[derive(Clone, Copy)]
-pub(super) struct Held {
+pub(super) struct LocalCopy {
     pub seed: u64,
     pub outgrown: bool,
 }
@@ -47,22 +47,22 @@ pub(super) enum Upkeep {
     Save,
 }
 
-/// The jobs that keep one bloom.
+/// Builds, saves, inspects and detaches one bloom.
 #[derive(Clone)]
-pub struct Keeper {
+pub struct BloomManager {
     pub(super) definition: Definition,
-    saved: Saved,
+    store: BloomStore,
 }
 
-impl Keeper {
+impl BloomManager {
     pub fn new(redis: Redis, definition: Definition) -> Self {
-        Self { saved: Saved::new(redis, &definition), definition }
+        Self { store: BloomStore::new(redis, &definition), definition }
     }
 
     /// Builds the bloom afresh and saves it. Replicas swap it in within seconds.
     pub async fn rebuild(&self, progress: Progress<'_>) -> Result<Status> {
         loop {
-            if let Some(copy) = self.saved.alone(self.build(progress)).await? {
+            if let Some(copy) = self.store.try_with_lock(self.build(progress)).await? {
                 return Ok(self.describe(Some(&copy), None));
             }
             tokio::time::sleep(Duration::from_millis(200)).await;
@@ -76,20 +76,25 @@ impl Keeper {
             }
             signature => signature?,
         };
-        let copy = self.load(self.saved.manifest().await?, &signature).await?;
+        let copy = self.load(self.store.manifest().await?, &signature).await?;
         let waiting = "it is not built yet, or the table has changed; `weir serve` builds it";
         Ok(self.describe(copy.as_ref(), copy.is_none().then(|| waiting.to_owned())))
     }
 
     pub async fn detach(&self) -> Result<()> {
         self.definition.drop_from_source().await?;
-        self.saved.delete().await
+        self.store.delete().await
     }
 
-    pub(super) async fn upkeep(&self, held: Option<Held>, save_every: Duration) -> Result<Upkeep> {
+    pub(super) async fn upkeep(
+        &self,
+        local: Option<LocalCopy>,
+        save_every: Duration,
+    ) -> Result<Upkeep> {
         let signature = copy::signature(&self.definition).await?;
-        let manifest = self.saved.manifest().await?;
-        let own = manifest.as_ref().filter(|m| held.is_some_and(|h| h.seed == m.state.layout.seed));
+        let manifest = self.store.manifest().await?;
+        let own =
+            manifest.as_ref().filter(|m| local.is_some_and(|it| it.seed == m.state.layout.seed));
         let fresh = own.is_some_and(|m| now().abs_diff(m.saved) < save_every.as_micros() as u64);
         let seen = manifest.as_ref().map(|manifest| manifest.saved);
         if own.is_none()
@@ -97,24 +102,24 @@ impl Keeper {
         {
             return Ok(Upkeep::Adopt(copy));
         }
-        if held.is_some_and(|held| !held.outgrown) {
+        if local.is_some_and(|local| !local.outgrown) {
             return Ok(if fresh { Upkeep::Nothing } else { Upkeep::Save });
         }
-        let built = self.saved.alone(async {
+        let built = self.store.try_with_lock(async {
             // Another replica may have finished a build since the manifest was read.
-            let unchanged = self.saved.manifest().await?.map(|manifest| manifest.saved) == seen;
+            let unchanged = self.store.manifest().await?.map(|manifest| manifest.saved) == seen;
             if unchanged { self.build(&|_, _| {}).await.map(Some) } else { Ok(None) }
         });
         Ok(built.await?.flatten().map_or(Upkeep::Nothing, Upkeep::Adopt))
     }
 
     pub(super) async fn save(&self, copy: BloomCopy) -> Result<Upkeep> {
-        self.saved.alone(self.saved.save(&copy)).await.map(|_| Upkeep::Nothing)
+        self.store.try_with_lock(self.store.save(&copy)).await.map(|_| Upkeep::Nothing)
     }
 
     async fn build(&self, progress: Progress<'_>) -> Result<BloomCopy> {
         let copy = preload(&self.definition, progress).await?;
-        self.saved.save(&copy).await?;
+        self.store.save(&copy).await?;
         metrics::counter!("weir_bloom_builds_total", &self.definition.labels()).increment(1);
         Ok(copy)
     }
@@ -124,14 +129,14 @@ impl Keeper {
         let Some(manifest) = manifest.filter(|found| found.state.signature == signature) else {
             return Ok(None);
         };
-        let Some(mut copy) = self.saved.load(manifest).await? else { return Ok(None) };
-        let read = copy.catch_up(&self.definition, copy::MOST_PATIENCE, |_, _| {}).await?;
+        let Some(mut copy) = self.store.load(manifest).await? else { return Ok(None) };
+        let read = copy.catch_up(&self.definition, copy::MAX_READ_TIMEOUT, |_, _| {}).await?;
         Ok((read == Read::CaughtUp).then_some(copy))
     }
 
     fn describe(&self, copy: Option<&BloomCopy>, not_ready: Option<String>) -> Status {
         let Definition { name, kind, ids, false_positive_rate: rate, .. } = &self.definition;
-        let fill = copy.map_or(0.0, |copy| fill(&copy.bloom));
+        let fill = copy.map_or(0.0, |copy| fill_ratio(&copy.bloom));
         Status {
             name: name.to_string(),
             kind: *kind,
@@ -147,7 +152,7 @@ impl Keeper {
 }
 
 /// The share of bits that are set, in the first pages. Ids spread evenly, so a few will do.
-pub(super) fn fill(bloom: &Bloom) -> f64 {
+pub(super) fn fill_ratio(bloom: &Bloom) -> f64 {
     let sample = bloom.pages()[..bloom.pages().len().min(64)].as_flattened();
     let set: u64 = sample.iter().map(|byte| u64::from(byte.count_ones())).sum();
     set as f64 / (sample.len() * 8).max(1) as f64

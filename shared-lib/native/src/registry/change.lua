@@ -3,13 +3,13 @@
 -- KEYS[1]  the hash of devices: id -> JSON { tags, clients, online, session, order }
 -- KEYS[2]  the hash of clients: id -> device id
 -- ARGV[1]  a JSON list of { device, delete, set, unset, bind, unbind, event }
--- ARGV[2]  the most tags, and the most clients, that a device may have
+-- ARGV[2]  the maximum number of tags, and of clients, for one device
 --
 -- `clients` maps each client to whether an event bound it. Such a binding ends when the device
 -- comes online through another client, so ever-new client ids do not pile up.
 --
--- Returns the places, from 0, of the changes that were refused for being too large.
-local devices, clients, most = KEYS[1], KEYS[2], tonumber(ARGV[2])
+-- Returns the indexes, from 0, of the changes that were refused for being too large.
+local devices, clients, max_size = KEYS[1], KEYS[2], tonumber(ARGV[2])
 
 local function load(id)
   local stored = redis.call('HGET', devices, id)
@@ -51,7 +51,7 @@ local function bind(client, id)
 end
 
 local refused = {}
-for place, change in ipairs(cjson.decode(ARGV[1])) do
+for index, change in ipairs(cjson.decode(ARGV[1])) do
   local device, before = load(change.device), {}
   for client in pairs(device.clients) do before[client] = true end
 
@@ -62,8 +62,8 @@ for place, change in ipairs(cjson.decode(ARGV[1])) do
   if change.event then apply_event(device, change.event) end
   if change.delete then device.clients = {} end
 
-  if size(device.tags) > most or size(device.clients) > most then
-    refused[#refused + 1] = place - 1
+  if size(device.tags) > max_size or size(device.clients) > max_size then
+    refused[#refused + 1] = index - 1
   else
     for client in pairs(before) do
       if device.clients[client] == nil then redis.call('HDEL', clients, client) end

@@ -11,9 +11,9 @@ const GROUP: &str = "weir";
 const POLL_EVERY: Duration = Duration::from_millis(200);
 /// An event that a worker has held this long is taken over.
 const ABANDONED_AFTER_MS: usize = 3000;
-const KEPT_BAD_EVENTS: usize = 1000;
+const MAX_BAD_EVENTS: usize = 1000;
 /// One event from the far future would outrank all that follow it.
-const MOST_CLOCK_SKEW_MS: u64 = 60_000;
+const MAX_CLOCK_SKEW_MS: u64 = 60_000;
 
 #[derive(Clone)]
 pub struct EventWorker {
@@ -77,15 +77,15 @@ impl EventWorker {
                 Err(error) => bad.push((event, error.to_string())),
             }
         }
-        for place in self.registry.try_apply(&changes).await? {
-            bad.extend(good.get(place).zip(changes.get(place)).map(|(&e, c)| (e, too_large(c))));
+        for index in self.registry.try_apply(&changes).await? {
+            bad.extend(good.get(index).zip(changes.get(index)).map(|(&e, c)| (e, too_large(c))));
         }
 
         // Only now are the events acknowledged, so a crash repeats them and loses none.
         let mut finish = redis::pipe();
         for (event, error) in &bad {
             let command = finish.cmd("XADD").arg(self.registry.key("bad-events"));
-            command.arg(("MAXLEN", KEPT_BAD_EVENTS, "*", "error", error, "id", &event.id));
+            command.arg(("MAXLEN", MAX_BAD_EVENTS, "*", "error", error, "id", &event.id));
             for name in event.map.keys() {
                 command.arg(name).arg(event.get::<Vec<u8>>(name).unwrap_or_default());
             }
@@ -124,7 +124,7 @@ fn parse(event: &StreamId) -> Result<Change> {
     let (added, sequence) = event.id.split_once('-').unwrap_or_default();
     let at = match field("at") {
         None => added.parse::<u64>().unwrap_or_default(),
-        Some(at) => at.parse().ok().filter(|at| *at <= now() / 1000 + MOST_CLOCK_SKEW_MS).ok_or(
+        Some(at) => at.parse().ok().filter(|at| *at <= now() / 1000 + MAX_CLOCK_SKEW_MS).ok_or(
             Error::invalid("expected `at` in milliseconds since 1970, and not in the future"),
         )?,
     };

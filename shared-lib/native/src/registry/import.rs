@@ -6,7 +6,7 @@ use super::{Change, change::group_name};
 use crate::{Error, Result};
 
 const SEPARATORS: [u8; 4] = *b",;\t|";
-const MOST_TITLE_LINES: usize = 20;
+const MAX_TITLE_LINES: usize = 20;
 
 #[derive(PartialEq)]
 enum Column {
@@ -19,7 +19,7 @@ enum Column {
 /// One change for each row. The header row needs a `device` column. `client` binds a client id, and
 /// each other column is a tag group. An empty cell changes nothing.
 ///
-/// The whole file is checked first, so that a row that cannot be read means that none is applied.
+/// The whole file is checked first, so one invalid row means that none is applied.
 pub fn read_csv(file: &str) -> Result<impl Iterator<Item = Change>> {
     let (separator, header_line, columns) = find_header(file)?;
     let columns = std::sync::Arc::new(columns);
@@ -54,7 +54,7 @@ fn at_line(row: &StringRecord, error: &Error) -> Error {
 
 fn find_header(file: &str) -> Result<(u8, u64, Vec<Column>)> {
     let candidates = SEPARATORS.into_iter().rev().flat_map(|separator| {
-        let first = rows(file, separator).take(MOST_TITLE_LINES);
+        let first = rows(file, separator).take(MAX_TITLE_LINES);
         first.filter(|row| row.iter().any(is_device_heading)).map(move |row| (separator, row))
     });
     let named = |row: &StringRecord| row.iter().filter(|cell| !cell.is_empty()).count();
@@ -74,8 +74,8 @@ fn repeats_header(columns: &[Column], row: &StringRecord) -> Result<bool> {
     let Some(own) = own else { return Ok(false) };
     // A device may have a tag whose value is "device", so that word alone makes no header.
     let shared = own.iter().filter(|&one| *one != Column::Unnamed && columns.contains(one));
-    let device_place = |all: &[Column]| all.iter().position(|one| *one == Column::Device);
-    match shared.count() > 1 || device_place(&own) == device_place(columns) {
+    let device_index = |all: &[Column]| all.iter().position(|one| *one == Column::Device);
+    match shared.count() > 1 || device_index(&own) == device_index(columns) {
         true if own != columns => {
             Err(Error::invalid("this is a second header, with other columns"))
         }
@@ -84,17 +84,17 @@ fn repeats_header(columns: &[Column], row: &StringRecord) -> Result<bool> {
 }
 
 /// The header of a file that was joined to another keeps its byte-order mark.
-fn without_mark(cell: &str) -> &str {
+fn without_bom(cell: &str) -> &str {
     cell.trim_start_matches('\u{feff}').trim_matches('"')
 }
 
 fn heading(cell: &str) -> String {
-    without_mark(cell).to_lowercase().split_whitespace().collect::<Vec<_>>().join("_")
+    without_bom(cell).to_lowercase().split_whitespace().collect::<Vec<_>>().join("_")
 }
 
 fn is_device_heading(cell: &str) -> bool {
     let names = ["device", "device_id", "device id", "device-id", "deviceid"];
-    names.iter().any(|name| without_mark(cell).eq_ignore_ascii_case(name))
+    names.iter().any(|name| without_bom(cell).eq_ignore_ascii_case(name))
 }
 
 fn columns_of(header: &StringRecord) -> Result<Vec<Column>> {
@@ -125,13 +125,13 @@ fn change(columns: &[Column], row: &StringRecord) -> Result<Change> {
     }
     let device = columns.iter().zip(row).find(|(column, _)| **column == Column::Device);
     let mut change = Change::to(device.map_or("", |(_, cell)| cell))?;
-    for (place, cell) in row.iter().enumerate().filter(|(_, cell)| !cell.is_empty()) {
-        match columns.get(place) {
+    for (index, cell) in row.iter().enumerate().filter(|(_, cell)| !cell.is_empty()) {
+        match columns.get(index) {
             Some(Column::Device) => {}
             Some(Column::Client) => change.bind(cell)?,
             Some(Column::Group(group)) => change.set(group, cell)?,
             Some(Column::Unnamed) | None => {
-                let column = place + 1;
+                let column = index + 1;
                 return Err(Error::invalid(format!("{cell:?} in column {column} has no heading")));
             }
         }

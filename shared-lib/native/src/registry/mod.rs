@@ -20,7 +20,7 @@ use crate::{
 script!(FIND, "find.lua");
 script!(CHANGE, "change.lua");
 
-/// Small enough that Redis is never kept from a limit for more than a few milliseconds.
+/// Small enough that a call never delays a limit in Redis by more than a few milliseconds.
 const CHANGES_PER_CALL: usize = 250;
 
 #[derive(Clone)]
@@ -50,9 +50,9 @@ impl Registry {
         Self { redis, namespace }
     }
 
-    pub async fn find(&self, questions: &[Find]) -> Result<Vec<Option<Entry>>> {
+    pub async fn find(&self, queries: &[Find]) -> Result<Vec<Option<Entry>>> {
         let by = |find: &Find| if matches!(find, Find::Client(_)) { "client" } else { "device" };
-        let pairs: Vec<_> = questions.iter().map(|find| (by(find), find.id())).collect();
+        let pairs: Vec<_> = queries.iter().map(|find| (by(find), find.id())).collect();
         let found: Vec<Option<(String, String)>> =
             self.redis.eval(&FIND, &self.keys(), pairs).await?;
         let entry = |(id, json): (String, String)| {
@@ -75,13 +75,13 @@ impl Registry {
             if chunk.is_empty() {
                 return refused.map_or(Ok(applied), Err);
             }
-            let first = self.try_apply(&chunk).await?.first().and_then(|&place| chunk.get(place));
+            let first = self.try_apply(&chunk).await?.first().and_then(|&index| chunk.get(index));
             refused = refused.or(first.map(|change| Error::invalid(too_large(change))));
             applied += chunk.len();
         }
     }
 
-    /// Returns the places of the changes that were refused.
+    /// Returns the indexes of the changes that were refused.
     async fn try_apply(&self, changes: &[Change]) -> Result<Vec<usize>> {
         self.redis.eval(&CHANGE, &self.keys(), (to_json(&changes), MAX_GROUPS)).await
     }

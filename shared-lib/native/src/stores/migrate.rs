@@ -55,7 +55,7 @@ pub async fn applied(postgres: &Postgres, migrations: &[Migration]) -> Result<us
     Ok(postgres.query("select from weir.migrations where name = any($1)", &[&names]).await?.len())
 }
 
-/// It looks before it writes, so a role with no right to create can use a database that is ready.
+/// It checks first, so that a role without CREATE can use a database that is up to date.
 pub async fn apply(postgres: &Postgres, migrations: &[Migration]) -> Result<()> {
     if applied(postgres, migrations).await? < migrations.len() {
         run_script(postgres, &script(migrations)).await.map_err(|error| match error {

@@ -40,7 +40,7 @@ impl Postgres {
 
         let mut config: tokio_postgres::Config =
             url.as_str().parse().map_err(|error| invalid(&Error::from(error)))?;
-        // The client begins no TLS without a host's name.
+        // The client needs a host name to start TLS, so `hostaddr` serves as one.
         if config.get_hosts().is_empty() {
             for address in config.get_hostaddrs().to_vec() {
                 config.host(address.to_string());
@@ -49,7 +49,7 @@ impl Postgres {
         if config.get_application_name().is_none() {
             config.application_name("weir");
         }
-        // A preload has no deadline, so only these end one whose server has vanished.
+        // A preload has no deadline, so it relies on keepalives to notice a vanished server.
         config.keepalives_idle(3 * TIMEOUT).keepalives_interval(TIMEOUT).keepalives_retries(3);
 
         let connector = Connector::new(&config, mode.as_deref(), roots)?;
@@ -72,7 +72,7 @@ impl Postgres {
         let rows =
             tokio::time::timeout(TIMEOUT, session.query_typed(sql, &typed(parameters))).await;
         let Ok(rows) = rows else {
-            // If the server is lost, each idle connection would take as long to find that out.
+            // Drop the idle connections too: if the server is gone, each would time out in turn.
             self.0.retain(|_, _| false);
             return Err(Error::Postgres(format!("no answer within {TIMEOUT:?}")));
         };

@@ -23,7 +23,7 @@ use crate::{Error, Result};
 pub struct Connector {
     inner: ConfigConnectImpl<MakeRustlsConnect>,
     first: SslMode,
-    /// What is tried when the server turns the first way down.
+    /// What to try if the server refuses the first attempt.
     fallback: Option<SslMode>,
 }
 
@@ -63,7 +63,7 @@ impl Connect for Connector {
         Box::pin(async move {
             match (self.inner.connect(config.ssl_mode(self.first)).await, self.fallback) {
                 (Err(error), Some(fallback)) if may_be_about_tls(&error) => {
-                    // The second refusal is often only for want of TLS, and would hide the cause.
+                    // The second refusal often says only that TLS is required, and would hide the cause.
                     self.inner.connect(config.ssl_mode(fallback)).await.map_err(|second| {
                         if fallback == SslMode::Disable && may_be_about_tls(&second) {
                             error

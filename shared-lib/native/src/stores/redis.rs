@@ -135,7 +135,7 @@ impl Redis {
     }
 
     /// The call runs as a task of its own. A filter gives up long before [`TIMEOUT`], and if that
-    /// cancelled the wait, a connection that has fallen silent would never be found out.
+    /// cancelled the wait, a connection that has fallen silent would never be detected.
     ///
     /// A command that may have been applied is never sent again here.
     async fn send<F>(&self, call: impl FnOnce(Connection) -> F + Send + 'static) -> Result<Value>
@@ -146,8 +146,8 @@ impl Redis {
         let task = tokio::spawn(async move {
             let used = redis.connect();
             let attempt = async {
-                match in_time(call(used.clone().await?)).await? {
-                    Err(error) if calls_for_a_new_connection(&error) => Err(Error::from(error)),
+                match with_timeout(call(used.clone().await?)).await? {
+                    Err(error) if needs_reconnect(&error) => Err(Error::from(error)),
                     reply => Ok(reply),
                 }
             };
@@ -161,7 +161,7 @@ impl Redis {
     fn connect(&self) -> Connecting {
         let begin = || {
             let topology = self.topology.clone();
-            async move { Ok(in_time(topology.connect()).await??) }.boxed().shared()
+            async move { Ok(with_timeout(topology.connect()).await??) }.boxed().shared()
         };
         self.current().get_or_insert_with(begin).clone()
     }
@@ -171,7 +171,7 @@ impl Redis {
     }
 }
 
-async fn in_time<T>(reply: impl Future<Output = T>) -> Result<T> {
+async fn with_timeout<T>(reply: impl Future<Output = T>) -> Result<T> {
     let reply = tokio::time::timeout(TIMEOUT, reply).await;
     reply.map_err(|_| Error::Redis(format!("no answer within {TIMEOUT:?}")))
 }
@@ -189,7 +189,7 @@ fn with_source(by_hash: &Cmd, source: &str) -> Cmd {
 }
 
 /// After a failover the socket may stay open, but lead to a replica.
-fn calls_for_a_new_connection(error: &RedisError) -> bool {
+fn needs_reconnect(error: &RedisError) -> bool {
     error.is_io_error()
         || error.is_unrecoverable_error()
         || matches!(error.code(), Some("READONLY" | "MASTERDOWN" | "NOAUTH"))

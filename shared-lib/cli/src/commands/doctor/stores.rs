@@ -4,7 +4,7 @@ use std::{collections::BTreeSet, time::Duration};
 
 use weir::{
     Postgres, Redis,
-    lookups::{Definition, Keeper},
+    lookups::{BloomManager, Definition},
 };
 use weir_core::config::Config;
 
@@ -15,7 +15,7 @@ use super::report::{
 
 const TIMEOUT: Duration = Duration::from_secs(10);
 
-async fn in_time<T>(work: impl Future<Output = weir::Result<T>>) -> anyhow::Result<T> {
+async fn with_timeout<T>(work: impl Future<Output = weir::Result<T>>) -> anyhow::Result<T> {
     Ok(tokio::time::timeout(TIMEOUT, work).await??)
 }
 
@@ -26,7 +26,7 @@ pub async fn check(
     report: &mut Report,
 ) {
     if let Some(redis) = &redis {
-        let (level, finding) = match in_time(redis.eviction_policy()).await {
+        let (level, finding) = match with_timeout(redis.eviction_policy()).await {
             Ok(None) => (Level::Ok, "it answers, and evicts nothing".to_owned()),
             Ok(Some(policy)) => (
                 Problem,
@@ -43,7 +43,7 @@ pub async fn check(
     // A bloom can be called missing only if every database was read.
     let mut attached = (!databases.is_empty()).then(Vec::new);
     for (name, database) in databases {
-        match in_time(Definition::all(&database)).await {
+        match with_timeout(Definition::all(&database)).await {
             Ok(found) => {
                 report.add(Level::Ok, "postgres", format!("the database `{name}` answers"));
                 attached = attached.map(|all| all.into_iter().chain(found).collect());
@@ -76,7 +76,7 @@ async fn check_blooms(
             report.add(Problem, "bloom", finding);
             continue;
         };
-        let status = in_time(Keeper::new(redis.clone(), found.clone()).status()).await;
+        let status = with_timeout(BloomManager::new(redis.clone(), found.clone()).status()).await;
         match status.map_or_else(|error| Some(error.to_string()), |status| status.not_ready) {
             None => report.add(Level::Ok, "bloom", format!("`{name}` is ready")),
             Some(why) => report.add(Problem, "bloom", format!("`{name}` refuses nothing: {why}")),
