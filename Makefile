@@ -10,10 +10,11 @@ WASM := --target wasm32-unknown-unknown
 WASM_FEATURES := --enable-bulk-memory --enable-nontrapping-float-to-int --enable-sign-ext \
 	--enable-simd --enable-multivalue --enable-reference-types
 FUZZ_CRATE := --manifest-path tests/fuzz/Cargo.toml
+FILTER_TESTS := $(CARGO) test --locked --profile simulation -p weir-filter
 # Must be the version of wasm-bindgen in Cargo.lock.
 WASM_BINDGEN := 0.2.132
 
-.PHONY: build module run test lint tools clean
+.PHONY: build module run test simulate lint tools clean
 
 build: module
 	$(CARGO) build --locked --release -p weir-cli
@@ -37,10 +38,16 @@ run: build
 test: module .tools/bin/wasm-bindgen-test-runner $(VENV)/installed
 	CARGO_TARGET_WASM32_UNKNOWN_UNKNOWN_RUNNER=wasm-bindgen-test-runner \
 		$(CARGO) test --locked $(WASM) -p weir-core --test vectors
+	$(FILTER_TESTS) $(ONLY)
 	$(CARGO) build --locked --workspace --exclude weir-filter --all-targets
 	$(CARGO) test --locked --workspace --exclude weir-filter --doc
 	WEIR_TEST_BINARY=target/debug/weir \
-		$(CARGO) nextest run --locked --workspace --exclude weir-filter $(ONLY)
+		$(CARGO) nextest run --locked --workspace --exclude weir-filter --no-tests=warn $(ONLY)
+
+# `make simulate SEED=7` repeats one run, and prints its events.
+SEEDS ?= 1000000
+simulate: tools
+	WEIR_SEEDS=$(SEEDS) WEIR_SEED=$(SEED) $(FILTER_TESTS) the_promises_hold -- --nocapture
 
 lint: tools $(VENV)/installed tests/fuzz/Cargo.lock
 	$(VENV)/bin/ruff check

@@ -1,127 +1,123 @@
-//! Calls on one HTTP stream, and callouts.
+//! Calls on one HTTP stream.
 //!
-//! The SDK panics at headers that Envoy has already passed on, so callers read and write them only
-//! while they hold them.
+//! Envoy refuses to touch headers or a body that it has already passed on, so callers read and
+//! write them only while they hold them.
 
-use std::time::Duration;
-
-use proxy_wasm::{
-    hostcalls,
-    types::{BufferType, GrpcStatusCode, MapType},
-};
 use weir_core::{
     config::ConnectionFact,
-    http::{Answer, Headers},
+    http::{Answer, Headers, grpc},
 };
 
-use super::{ContextId, enter, pairs};
-use crate::callouts::Call;
+use super::{
+    abi::{ContextId, LocalReply, Map, Message, Result, Side, checked},
+    context,
+    seam::host,
+};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Side {
-    Request,
-    Response,
-}
-
-impl Side {
-    fn headers(self) -> MapType {
-        match self {
-            Self::Request => MapType::HttpRequestHeaders,
-            Self::Response => MapType::HttpResponseHeaders,
-        }
-    }
-
-    fn body(self) -> BufferType {
-        match self {
-            Self::Request => BufferType::HttpRequestBody,
-            Self::Response => BufferType::HttpResponseBody,
-        }
-    }
-
-    fn trailers(self) -> MapType {
-        match self {
-            Self::Request => MapType::HttpRequestTrailers,
-            Self::Response => MapType::HttpResponseTrailers,
-        }
-    }
-}
-
-/// A stream that hostcalls are pointed at.
+/// Proof that hostcalls are pointed at a stream. It must not be kept across an `await`.
 pub struct Http(());
 
 impl Http {
+    /// `None` if Envoy no longer has the stream.
     pub fn of(stream: ContextId) -> Option<Self> {
-        enter(stream).then_some(Self(()))
+        context::enter(stream).then_some(Self(()))
     }
 
     pub fn headers(&self, side: Side) -> Headers {
-        pairs::read(side.headers())
+        self.or_reset("read headers", host().map(Map::Headers(Message::Stream(side))))
     }
 
-    pub fn header(&self, side: Side, name: &str) -> Option<Vec<u8>> {
-        hostcalls::get_map_value_bytes(side.headers(), name).ok()?
+    pub fn header_number<T: std::str::FromStr>(&self, side: Side, name: &str) -> Option<T> {
+        let value = self.or_reset("read a header", host().header(side, name))?;
+        str::from_utf8(&value).ok()?.parse().ok()
     }
 
     pub fn trailers(&self, side: Side) -> Headers {
-        pairs::read(side.trailers())
+        self.or_reset("read trailers", host().map(Map::Trailers(Message::Stream(side))))
     }
 
-    /// On the request side, this makes Envoy choose the route again.
+    /// On the request side, this and the next two make Envoy choose the route again.
     pub fn set_headers(&self, side: Side, headers: &Headers) {
-        let _ = hostcalls::set_map_bytes(side.headers(), headers.iter().collect());
+        self.or_reset("set headers", host().set_headers(side, headers));
     }
 
     pub fn set_header(&self, side: Side, name: &str, value: Option<&[u8]>) {
-        let _ = hostcalls::set_map_value_bytes(side.headers(), name, value);
+        self.or_reset("set a header", host().set_header(side, name, value));
     }
 
     pub fn add_header(&self, side: Side, name: &str, value: &[u8]) {
-        let _ = hostcalls::add_map_value_bytes(side.headers(), name, value);
+        self.or_reset("add a header", host().add_header(side, name, value));
     }
 
     pub fn body(&self, side: Side, start: usize, length: usize) -> Vec<u8> {
-        buffer(side.body(), start, length)
+        if length == 0 {
+            return Vec::new();
+        }
+        self.or_reset("read a body", host().body(Message::Stream(side), start, length))
     }
 
     /// Replaces all that Envoy has buffered.
     pub fn set_body(&self, side: Side, body: &[u8]) {
-        let _ = hostcalls::set_buffer(side.body(), 0, i32::MAX as usize, body);
+        self.or_reset("set a body", host().set_body(side, body));
     }
 
-    pub fn resume(&self, side: Side) {
-        let _ = match side {
-            Side::Request => hostcalls::resume_http_request(),
-            Side::Response => hostcalls::resume_http_response(),
-        };
+    pub fn resume_request(&self) {
+        self.or_reset("resume a request", host().resume_request());
     }
 
-    pub fn reply(&self, status: u16, headers: &Headers, body: &[u8]) {
-        let _ = hostcalls::send_http_response(status.into(), as_text(headers), Some(body));
+    pub fn reply(&self, Answer { status, headers, body, .. }: &Answer) {
+        self.send(&LocalReply { status: *status, headers, body, grpc_status: None });
     }
 
-    pub fn reply_already_exists(&self, message: &str) {
-        let _ = hostcalls::send_grpc_response(GrpcStatusCode::AlreadyExists, Some(message), vec![]);
+    pub fn reply_grpc(&self, code: grpc::Code, message: &str) {
+        let (headers, body) = (&Headers::default(), message.as_bytes());
+        self.send(&LocalReply { status: 200, headers, body, grpc_status: Some(code) });
+    }
+
+    fn send(&self, reply: &LocalReply) {
+        self.or_reset("send a reply", host().send_local_reply(reply));
+    }
+
+    /// After a call has failed, the stream is no longer what the guards take it for. It is reset,
+    /// so that it neither passes unguarded nor hangs.
+    fn or_reset<T: Default>(&self, call: &str, result: Result<T>) -> T {
+        checked(call, result).unwrap_or_else(|| {
+            checked("reset a stream", host().reset_stream());
+            T::default()
+        })
     }
 
     pub fn property(&self, path: &[&str]) -> Option<Vec<u8>> {
-        hostcalls::get_property(path.to_vec()).ok()?
+        host().property(path)
     }
 
     pub fn text_property(&self, path: &[&str]) -> Option<String> {
         String::from_utf8(self.property(path)?).ok()
     }
 
-    /// Access logs find it as `%FILTER_STATE(wasm.NAME:PLAIN)%`.
-    pub fn set_property(&self, name: &str, value: impl AsRef<[u8]>) {
-        let _ = hostcalls::set_property(vec![name], Some(value.as_ref()));
-    }
-
     pub fn number_property(&self, path: &[&str]) -> Option<u64> {
         self.property(path)?.try_into().ok().map(u64::from_le_bytes)
     }
 
+    /// Access logs find it as `%FILTER_STATE(wasm.NAME:PLAIN)%`.
+    pub fn set_property(&self, name: &str, value: impl AsRef<[u8]>) {
+        checked("set a property", host().set_property(name, value.as_ref()));
+    }
+
+    /// How often the router has tried to send the request.
     pub fn attempts(&self) -> Option<u64> {
         self.number_property(&["upstream", "request_attempt_count"])
+    }
+
+    /// Who made the response, and why.
+    pub fn response_details(&self) -> String {
+        self.text_property(&["response", "code_details"]).unwrap_or_default()
+    }
+
+    /// The names of the virtual host, the route and the cluster. Any may be empty.
+    pub fn route_names(&self) -> [Vec<u8>; 3] {
+        ["virtual_host_name", "route_name", "cluster_name"]
+            .map(|name| self.property(&["xds", name]).unwrap_or_default())
     }
 
     pub fn connection(&self, fact: ConnectionFact) -> Option<Vec<u8>> {
@@ -136,62 +132,16 @@ impl Http {
         }
     }
 
+    /// Whom the client's certificate names, by the first of these that it has.
     pub fn certificate(&self) -> Option<Vec<u8>> {
+        const NAMES: [&str; 4] = [
+            "uri_san_peer_certificate",
+            "subject_peer_certificate",
+            "dns_san_peer_certificate",
+            "sha256_peer_certificate_digest",
+        ];
         self.property(&["connection", "mtls"]).filter(|is_mutual| is_mutual == &[1])?;
-        let names =
-            ["uri_san_peer_certificate", "subject_peer_certificate", "dns_san_peer_certificate"];
-        let mut names = names.into_iter().chain(["sha256_peer_certificate_digest"]);
-        names.find_map(|name| self.property(&["connection", name]).filter(|it| !it.is_empty()))
+        let read = |name| self.property(&["connection", name]).filter(|value| !value.is_empty());
+        NAMES.into_iter().find_map(read)
     }
-}
-
-/// Makes a property outlast an internal redirect, which starts the filter chain afresh.
-pub fn keep_for_whole_request(property: &str) {
-    // A `DeclarePropertyArguments` message: the name, and the span `DownstreamRequest`.
-    let arguments = [&[0x0a, property.len() as u8], property.as_bytes(), &[0x28, 1]].concat();
-    let _ = hostcalls::call_foreign_function("declare_property", Some(&arguments));
-}
-
-/// Makes the callback that is running pause with no buffering: a headers callback holds the body
-/// back with flow control, and a body callback drops its chunk. The SDK has no such `Action`, but
-/// the host chooses it for any callback that sends a local reply, and a reply on the root context
-/// goes nowhere.
-pub fn stop_without_buffering(root: ContextId) {
-    if enter(root) {
-        let _ = hostcalls::send_http_response(200, Vec::new(), None);
-    }
-}
-
-/// Starts a callout, and gives its token. `None` means that nothing was sent.
-pub fn call(Call { cluster, timeout, headers, body }: &Call) -> Option<u32> {
-    let timeout = Duration::from_micros(*timeout);
-    hostcalls::dispatch_http_call(cluster, as_text(headers), Some(body), Vec::new(), timeout).ok()
-}
-
-/// The reply that is being delivered. `None` if the callout was reset.
-pub(super) fn call_reply(body_bytes: usize, has_trailers: bool) -> Option<Answer> {
-    let headers =
-        Some(pairs::read(MapType::HttpCallResponseHeaders)).filter(|all| !all.is_empty())?;
-    Some(Answer {
-        body: buffer(BufferType::HttpCallResponseBody, 0, body_bytes),
-        trailers: if has_trailers {
-            pairs::read(MapType::HttpCallResponseTrailers)
-        } else {
-            Headers::default()
-        },
-        ..Answer::from_head(headers)
-    })
-}
-
-fn buffer(which: BufferType, start: usize, length: usize) -> Vec<u8> {
-    if length == 0 {
-        return Vec::new();
-    }
-    hostcalls::get_buffer(which, start, length).ok().flatten().unwrap_or_default()
-}
-
-#[expect(unsafe_code, reason = "the SDK takes header values only as text, and they are bytes")]
-fn as_text(headers: &Headers) -> Vec<(&str, &str)> {
-    // SAFETY: the SDK only takes each value's length and copies its bytes.
-    headers.iter().map(|(name, value)| (name, unsafe { str::from_utf8_unchecked(value) })).collect()
 }

@@ -1,79 +1,71 @@
 //! What the workers of one Envoy process share. Nothing here is ever freed, so callers use a
 //! bounded set of keys.
 
-use std::cell::RefCell;
+use std::time::Duration;
 
-use proxy_wasm::hostcalls;
+use weir_core::time::Instant;
 
-/// Matches no stored value, so a write with it succeeds only if the key is still absent.
-const ONLY_IF_ABSENT: u32 = u32::MAX;
+use super::{
+    abi::{Status, Versioned, checked},
+    clock,
+    seam::host,
+    undocumented::ONLY_IF_ABSENT,
+};
 
+/// A key that is absent reads as empty.
 pub fn get(key: &str) -> Vec<u8> {
-    hostcalls::get_shared_data(key).ok().and_then(|(value, _)| value).unwrap_or_default()
+    read(key).map(|stored| stored.value).unwrap_or_default()
 }
 
 pub fn set(key: &str, value: &[u8]) {
-    let _ = hostcalls::set_shared_data(key, Some(value), None);
+    checked("write shared data", host().set_shared_data(key, value, None));
 }
 
 /// Replaces a value atomically, unless `change` gives `None`. Says whether it did.
 pub fn update(key: &str, mut change: impl FnMut(Vec<u8>) -> Option<Vec<u8>>) -> bool {
-    // A write fails only because another worker's succeeded, so this ends.
     loop {
-        let Ok((old, version)) = hostcalls::get_shared_data(key) else { return false };
-        let Some(new) = change(old.unwrap_or_default()) else { return false };
-        if hostcalls::set_shared_data(key, Some(&new), version.or(Some(ONLY_IF_ABSENT))).is_ok() {
-            return true;
+        let Some(Versioned { value, version }) = read(key) else { return false };
+        let Some(changed) = change(value) else { return false };
+        match host().set_shared_data(key, &changed, Some(version)) {
+            // Another worker's write succeeded, so the process as a whole makes progress.
+            Err(Status::CAS_MISMATCH) => {}
+            written => return checked("write shared data", written).is_some(),
         }
     }
 }
 
-/// Takes a lock that ends by itself, in case its holder's VM is gone.
-pub fn try_lock(key: &str, life: weir_core::Micros) -> bool {
-    let now = super::now();
-    update(key, |held| {
-        let until = held.try_into().map_or(0, u64::from_le_bytes);
-        (until <= now).then(|| (now + life).to_le_bytes().to_vec())
-    })
+fn read(key: &str) -> Option<Versioned> {
+    let absent = Versioned { value: Vec::new(), version: ONLY_IF_ABSENT };
+    checked("read shared data", host().shared_data(key)).map(|stored| stored.unwrap_or(absent))
 }
 
-pub fn is_locked(key: &str) -> bool {
-    get(key).try_into().map_or(0, u64::from_le_bytes) > super::now()
-}
+/// A lock that ends by itself, in case its holder's VM is gone.
+pub struct TimedLock(pub String);
 
-/// Makes a lock that is held end after `life`, which may be zero.
-pub fn hold_lock_for(key: &str, life: weir_core::Micros) {
-    set(key, &if life == 0 { 0 } else { super::now() + life }.to_le_bytes());
-}
-
-thread_local! {
-    static SPARE_QUEUES: RefCell<Vec<String>> = const { RefCell::new(Vec::new()) };
-}
-
-/// Calls the root context back at the end of this turn of Envoy's event loop, with no timer. It is
-/// a shared queue that only this root has registered.
-pub struct Doorbell {
-    name: String,
-    queue: u32,
-}
-
-impl Doorbell {
-    pub fn new() -> Option<Self> {
-        // Queues cannot be deleted, so a new config takes over an old one's.
-        let fresh = || Some(format!("weir/{:x}", super::random()?));
-        let name = SPARE_QUEUES.with_borrow_mut(Vec::pop).or_else(fresh)?;
-        Some(Self { queue: hostcalls::register_shared_queue(&name).ok()?, name })
+impl TimedLock {
+    pub fn try_take(&self, term: Duration) -> bool {
+        let now = clock::now();
+        update(&self.0, |held| (Self::end_of(held) <= now).then(|| Self::encode(now + term).into()))
     }
 
-    pub fn ring(&self) {
-        let _ = hostcalls::enqueue_shared_queue(self.queue, None);
-        // The callback is already posted, so the queue need not hold anything.
-        let _ = hostcalls::dequeue_shared_queue(self.queue);
+    pub fn is_held(&self) -> bool {
+        Self::end_of(get(&self.0)) > clock::now()
     }
-}
 
-impl Drop for Doorbell {
-    fn drop(&mut self) {
-        SPARE_QUEUES.with_borrow_mut(|spare| spare.push(std::mem::take(&mut self.name)));
+    /// Makes it end after `term`, whoever holds it.
+    pub fn hold_for(&self, term: Duration) {
+        set(&self.0, &Self::encode(clock::now() + term));
+    }
+
+    pub fn release(&self) {
+        set(&self.0, &Self::encode(Instant::default()));
+    }
+
+    fn encode(end: Instant) -> [u8; 8] {
+        end.as_micros().to_le_bytes()
+    }
+
+    fn end_of(stored: Vec<u8>) -> Instant {
+        Instant::from_micros(stored.try_into().map_or(0, u64::from_le_bytes))
     }
 }

@@ -1,15 +1,8 @@
-//! A copy of a body as it passes, within its own limit and within the VM's.
-
-use std::cell::Cell;
+//! A copy of a body as it passes, within its own limit and within a budget for all bodies.
 
 use weir_core::http::Headers;
 
-/// All bodies together. A VM that runs out of memory traps, and its paused requests never end.
-const BUDGET_BYTES: usize = 256 << 20;
-
-thread_local! {
-    static HELD_BYTES: Cell<usize> = const { Cell::new(0) };
-}
+use crate::runtime::{Budget, Reservation};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Overflow {
@@ -17,11 +10,12 @@ pub enum Overflow {
     Budget,
 }
 
-#[derive(Debug, Default)]
+#[derive(Debug)]
 pub struct Body {
     /// `None` while nobody wants a copy.
     pub(super) limit: Option<usize>,
     bytes: Vec<u8>,
+    reservation: Reservation,
     pub overflow: Option<Overflow>,
     pub trailers: Headers,
     /// Of all that has passed, copied or not.
@@ -32,32 +26,40 @@ pub struct Body {
 }
 
 impl Body {
+    pub(super) fn new(budget: &Budget) -> Self {
+        Self {
+            limit: None,
+            bytes: Vec::new(),
+            reservation: budget.reservation(),
+            overflow: None,
+            trailers: Headers::default(),
+            length: 0,
+            started: false,
+            ended: false,
+        }
+    }
+
     pub fn bytes(&self) -> &[u8] {
         &self.bytes
     }
 
     pub fn take_bytes(&mut self) -> Vec<u8> {
-        HELD_BYTES.with(|held| held.update(|bytes| bytes - self.bytes.len()));
+        self.reservation.clear();
         std::mem::take(&mut self.bytes)
     }
 
+    /// `read` is called only if the chunk is to be copied.
     pub(super) fn add(&mut self, length: usize, read: impl FnOnce() -> Vec<u8>) {
         (self.started, self.length) = (true, self.length.saturating_add(length));
         let Some(limit) = self.limit.filter(|_| self.overflow.is_none()) else { return };
         if self.bytes.len().saturating_add(length) > limit {
             self.overflow = Some(Overflow::OwnLimit);
-        } else if HELD_BYTES.get() + length > BUDGET_BYTES {
+        } else if !self.reservation.grow(length) {
             self.overflow = Some(Overflow::Budget);
+        } else if self.bytes.is_empty() {
+            self.bytes = read();
         } else {
-            let mut chunk = read();
-            HELD_BYTES.with(|held| held.update(|bytes| bytes + chunk.len()));
-            if self.bytes.is_empty() { self.bytes = chunk } else { self.bytes.append(&mut chunk) }
+            self.bytes.append(&mut read());
         }
-    }
-}
-
-impl Drop for Body {
-    fn drop(&mut self) {
-        self.take_bytes();
     }
 }

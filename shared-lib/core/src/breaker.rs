@@ -1,31 +1,32 @@
 //! Keeps callers from waiting on a peer that has stopped answering.
 
-use crate::{MILLISECOND, Micros};
+use std::time::Duration;
+
+use crate::time::Instant;
 
 const FAILURES_TO_OPEN: u32 = 3;
-const TRIAL_EVERY: Micros = 500 * MILLISECOND;
+const TRIAL_EVERY: Duration = Duration::from_millis(500);
 
 #[derive(Debug, Default)]
 pub struct Breaker {
     failures: u32,
-    last_trial: Micros,
+    last_trial: Instant,
 }
 
 impl Breaker {
     /// Whether to try the peer. While the breaker is open, one call in each interval is let by.
-    pub fn admit(&mut self, now: Micros) -> bool {
+    pub fn admit(&mut self, now: Instant) -> bool {
         if !self.is_open() {
             return true;
         }
-        // The absolute difference, because a wall clock can step back.
-        let due = now.abs_diff(self.last_trial) >= TRIAL_EVERY;
+        let due = now >= self.last_trial + TRIAL_EVERY;
         if due {
             self.last_trial = now;
         }
         due
     }
 
-    pub fn record(&mut self, answered: bool, now: Micros) {
+    pub fn record(&mut self, answered: bool, now: Instant) {
         self.failures = if answered { 0 } else { self.failures.saturating_add(1) };
         self.last_trial = now;
     }
@@ -46,15 +47,16 @@ mod tests {
 
     #[test]
     fn an_open_breaker_admits_one_trial_and_closes_on_an_answer() {
-        let mut breaker = Breaker::default();
+        let (mut breaker, start) = (Breaker::default(), Instant::default());
         for _ in 0..FAILURES_TO_OPEN {
-            assert!(breaker.admit(0));
-            breaker.record(false, 0);
+            assert!(breaker.admit(start));
+            breaker.record(false, start);
         }
-        assert!(!breaker.admit(TRIAL_EVERY - 1));
-        assert!(breaker.admit(TRIAL_EVERY));
-        assert!(!breaker.admit(TRIAL_EVERY));
-        breaker.record(true, TRIAL_EVERY);
-        assert!(breaker.admit(TRIAL_EVERY));
+        let due = start + TRIAL_EVERY;
+        assert!(!breaker.admit(start + (TRIAL_EVERY - Duration::from_micros(1))));
+        assert!(breaker.admit(due));
+        assert!(!breaker.admit(due));
+        breaker.record(true, due);
+        assert!(breaker.admit(due));
     }
 }

@@ -16,9 +16,10 @@ pub mod lookups;
 pub mod lru;
 pub mod refusal;
 pub mod tags;
+pub mod time;
 pub mod wire;
 
-/// A moment or a length of time, in microseconds.
+/// Time as the wire, the stores and the limits' arithmetic have it: a count of microseconds.
 pub type Micros = u64;
 
 pub const MILLISECOND: Micros = 1_000;

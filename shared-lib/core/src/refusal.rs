@@ -72,6 +72,12 @@ impl Reason {
     }
 }
 
+impl From<&Reason> for &'static str {
+    fn from(reason: &Reason) -> Self {
+        reason.name()
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
 #[error("{detail}")]
 pub struct Refusal {

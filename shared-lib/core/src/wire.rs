@@ -27,6 +27,43 @@ pub trait Operation: Serialize + DeserializeOwned {
     type Reply: Serialize + DeserializeOwned;
     /// Where the service takes batches of this operation.
     const PATH: &'static str;
+
+    fn lane(&self) -> Lane {
+        Lane::to(Self::PATH)
+    }
+}
+
+/// Operations share a batch only within a lane, so that slow work never delays a limit's verdict.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Lane {
+    /// Tells apart the lanes of one path.
+    pub number: u8,
+    /// No request waits for it, so it has a longer timeout.
+    pub is_background: bool,
+    pub max_operations: usize,
+    pub path: &'static str,
+}
+
+impl Lane {
+    /// For operations whose replies can be large.
+    pub const fn to(path: &'static str) -> Self {
+        Self { number: 0, is_background: false, max_operations: 128, path }
+    }
+
+    #[must_use]
+    pub const fn with_small_replies(self) -> Self {
+        Self { max_operations: MAX_OPERATIONS, ..self }
+    }
+
+    #[must_use]
+    pub const fn in_background(self) -> Self {
+        Self { is_background: true, ..self }
+    }
+
+    /// The operation's name in metrics.
+    pub fn kind(&self) -> &'static str {
+        self.path.rsplit('/').next().unwrap_or_default()
+    }
 }
 
 #[derive(Debug, PartialEq, Serialize, Deserialize)]

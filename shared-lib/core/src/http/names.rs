@@ -116,5 +116,13 @@ pub fn is_routine(name: &str) -> bool {
         [":", "accept", "content-", "grpc-", "if-", "sec-", "x-envoy-", "x-weir-"];
     NAMES.contains(&name)
         || PREFIXES.iter().any(|prefix| name.starts_with(prefix))
-        || has_word(name, |word| matches!(word, "agent" | "version"))
+        || name.ends_with("-agent")
+        || has_word(name, |word| word == "version")
+}
+
+/// Whether a response's header is about the document, so that a route gives at most a default for it.
+pub fn describes_document(name: &str) -> bool {
+    const NAMES: [&str; 8] =
+        ["age", "cache-control", "date", "etag", "expires", "last-modified", "server", "vary"];
+    NAMES.contains(&name) || name.starts_with("content-") || name.starts_with("x-envoy-")
 }

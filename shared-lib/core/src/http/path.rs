@@ -136,8 +136,9 @@ impl Dialect {
 
         let mut segments = Segments::new();
         for piece in pieces {
+            let piece = if self.strips_parameters { before(piece, b';') } else { piece };
             let name = if unescapes_first { piece.into() } else { unescape(piece) };
-            let name = if self.strips_parameters { before(&name, b';') } else { &name };
+            let name = &*name;
             match (self.dots, name) {
                 (Dots::Resolved { merged: true, .. }, b"") => {}
                 (Dots::Resolved { if_escaped, .. }, b"." | b"..")

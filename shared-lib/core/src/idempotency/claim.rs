@@ -12,7 +12,7 @@ use crate::{
     Micros,
     digest::Digest,
     refusal::{Reason, Refusal},
-    wire::Operation,
+    wire::{Lane, Operation},
 };
 
 /// A token that is new for each attempt. Only its holder can complete or release a claim.
@@ -48,6 +48,11 @@ pub struct Claim {
 impl Operation for Claim {
     type Reply = Decision;
     const PATH: &'static str = "/v1/batch/claims";
+
+    /// Each store has its own, so that Postgres never delays a claim in Redis.
+    fn lane(&self) -> Lane {
+        Lane { number: self.store as u8, ..Lane::to(Self::PATH) }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -79,6 +84,10 @@ pub struct Settle {
 impl Operation for Settle {
     type Reply = ();
     const PATH: &'static str = "/v1/batch/settlements";
+
+    fn lane(&self) -> Lane {
+        Lane { path: Self::PATH, ..self.claim.lane() }.in_background()
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -131,7 +140,7 @@ impl Decision {
             Self::Replay { .. } | Self::NotStored => Reason::AnswerNotStored
                 .because("A request with this key already ran, and its answer cannot be replayed."),
             Self::Unknown => Reason::OutcomeUnknown.because(
-                "A request with this key was forwarded and no answer came back. It may have run, \
+                "A request with this key was forwarded and got no final answer. It may have run, \
                  so it is not sent again.",
             ),
             Self::OtherPayload => {

@@ -37,6 +37,32 @@ pub struct Credential {
     pub is_anonymous: bool,
 }
 
+/// Something in the request, besides `Authorization` and a JWT, that may say who sent it.
+#[derive(PartialEq)]
+struct Other {
+    kind: &'static str,
+    name: Vec<u8>,
+    value: Vec<u8>,
+}
+
+impl Other {
+    /// Everybody behind a gateway has its certificate, and may have a CDN's header or a consent
+    /// cookie. A retry must repeat those too, but they do not tell users apart.
+    fn names_a_user(&self) -> bool {
+        const RANDOM_FROM_BYTES: usize = 24;
+        let name = String::from_utf8_lossy(&self.name).to_ascii_lowercase();
+        let is_named_so = names::is_credential(&name) || names::is_identity(&name);
+        match self.kind {
+            "certificate" => false,
+            "header" => is_named_so,
+            "cookie" => {
+                !name.contains("consent") && (is_named_so || self.value.len() >= RANDOM_FROM_BYTES)
+            }
+            _ => true,
+        }
+    }
+}
+
 /// Where credentials are looked for.
 pub struct Evidence<'a, P> {
     pub config: &'a Config,
@@ -62,10 +88,12 @@ impl<P: Proxy> Evidence<'_, P> {
         let mut parts: Parts = self.request.headers.all("authorization").map(Vec::from).collect();
         parts.push(Vec::new());
         self.add_tokens(&mut parts);
-        self.add_others(&mut parts);
+        let others = self.others();
+        let names_a_user = parts.len() > 1 || others.iter().any(Other::names_a_user);
+        parts.extend(others.into_iter().flat_map(|it| [it.kind.into(), it.name, it.value]));
         let found_none = parts.len() == 1;
         Credential {
-            is_anonymous: found_none && self.caller_is(TagSource::is_shared),
+            is_anonymous: !names_a_user && self.caller_is(TagSource::is_shared),
             parts: (!(found_none && is_verified)).then_some(parts),
         }
     }
@@ -78,10 +106,15 @@ impl<P: Proxy> Evidence<'_, P> {
         !self.caller_is(|source| !holds(source))
     }
 
-    /// `None` unless the rule names tags and the request has them all: a user who logs in some
+    /// `None` unless the rule names tags and the request has one value for each: a user who logs in some
     /// other way must not pass for all others who do.
     fn named_tags(&self) -> Option<Parts> {
-        let tags = self.rule.credential.as_ref()?.iter().map(|name| self.tags.get(name));
+        let tags = self
+            .rule
+            .credential
+            .as_ref()?
+            .iter()
+            .map(|name| self.tags.get(name).filter(|tag| tag.check().is_ok()));
         Some(tags.collect::<Option<Vec<_>>>()?.into_iter().flat_map(tag_parts).collect())
     }
 
@@ -109,36 +142,55 @@ impl<P: Proxy> Evidence<'_, P> {
         }
     }
 
-    fn add_others(&self, parts: &mut Parts) {
-        let mut found: Vec<(&str, Vec<u8>, Vec<u8>)> = Vec::new();
+    fn others(&self) -> Vec<Other> {
+        let mut found = Vec::new();
+        let mut add = |kind, name: &[u8], value: &[u8]| {
+            found.push(Other { kind, name: name.into(), value: value.into() });
+        };
         let headers = self.request.headers.iter().filter(|(name, _)| self.binds_header(name));
-        found.extend(headers.map(|(name, value)| ("header", name.into(), value.into())));
-        let cookies = self.request.cookies();
-        found.extend(cookies.map(|(name, value)| ("cookie", name.into(), value.into())));
+        headers.for_each(|(name, value)| add("header", name.as_bytes(), value));
+        self.request.cookies().for_each(|(name, value)| add("cookie", name, value));
         for (name, value) in form_fields(self.request.raw_query()) {
             let text = String::from_utf8_lossy(&name);
             let in_caller =
                 self.caller_has(|it| matches!(it, TagSource::Query(own) if *own == text));
             if !in_caller && names::is_credential(&text.to_ascii_lowercase()) {
-                found.push(("parameter", name, value));
+                add("parameter", &name, &value);
             }
         }
         let in_caller = |tag: &Tag| self.caller.iter().any(|own| own.name == tag.name);
-        for tag in self.tags.iter().filter(|tag| tag.rule.is_secret && !in_caller(tag)) {
-            found.push(("tag", tag.name.into(), tag.identity().join(&0)));
+        // The application is told a forwarded tag, and may take it for the user.
+        let is_told = |tag: &Tag| {
+            tag.rule.forward.is_some() && matches!(tag.rule.source, TagSource::Metadata(_))
+        };
+        for tag in
+            self.tags.iter().filter(|tag| (tag.rule.is_secret || is_told(tag)) && !in_caller(tag))
+        {
+            add("tag", tag.name.as_bytes(), &tag.identity().join(&0));
+        }
+        // An authorisation filter may have removed the log-in, and left only whose it was.
+        let metadata = self.proxy.metadata(&[]).unwrap_or_default();
+        for (namespace, fields) in members(&metadata).filter(|(name, _)| *name != JWT_NAMESPACE) {
+            for (name, value) in members(fields).filter(|(name, _)| names_a_caller(name)) {
+                add(
+                    "metadata",
+                    [namespace, ":", name].concat().as_bytes(),
+                    value.to_string().as_bytes(),
+                );
+            }
         }
         let certificate = self.proxy.certificate();
         let forwarded = self.request.headers.members(CERTIFICATE_HEADER).map(forwarded_identity);
         let own = certificate.clone().filter(|_| self.caller_has(is_peer));
         for identity in certificate.into_iter().chain(forwarded) {
             if Some(&identity) != own.as_ref() {
-                found.push(("certificate", identity, Vec::new()));
+                add("certificate", &identity, &[]);
             }
         }
 
-        found.sort_by(|a, b| (a.0, &a.1).cmp(&(b.0, &b.1)));
+        found.sort_by(|a, b| (a.kind, &a.name).cmp(&(b.kind, &b.name)));
         found.dedup();
-        parts.extend(found.into_iter().flat_map(|(kind, name, value)| [kind.into(), name, value]));
+        found
     }
 
     /// Where the caller's tags name no user, any header that is not known to be harmless may.
@@ -157,6 +209,15 @@ impl<P: Proxy> Evidence<'_, P> {
             && (names::is_credential(name)
                 || !names::is_routine(name) && !names::is_per_attempt(name) && may_name_a_user())
     }
+}
+
+fn members(object: &Value) -> impl Iterator<Item = (&str, &Value)> {
+    object.as_object().into_iter().flatten().map(|(name, value)| (name.as_str(), value))
+}
+
+fn names_a_caller(field: &str) -> bool {
+    let field = field.to_ascii_lowercase();
+    names::is_identity(&field) && !names::is_per_attempt(&field)
 }
 
 fn is_peer(source: &TagSource) -> bool {

@@ -15,10 +15,11 @@ pub use claim::{Claim, Decision, Outcome, Owner, Record, Settle, State, Store};
 pub use identity::{Caller, Identity, header_key, rule_for};
 pub use outcome::{
     Delivery, OUTCOME_HEADER, REPORT_HEADER, REPORT_REQUEST_HEADER, VIA_UPSTREAM, asks_to_resend,
-    is_final,
 };
 
 /// Marks an answer that came from the store.
 pub const REPLAYED_HEADER: &str = "idempotent-replayed";
 /// Marks a request whose first attempt may have run.
 pub const RECOVERY_HEADER: &str = "x-weir-recovery";
+/// The router's retries run below the claim, where nothing could stop a second run.
+pub const MAX_RETRIES_HEADER: &str = "x-envoy-max-retries";

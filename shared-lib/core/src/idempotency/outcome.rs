@@ -96,6 +96,14 @@ impl Delivery {
         delivery
     }
 
+    /// Whether the application is done with the request once this answer has ended. 202 says that
+    /// it is not, and after a retry an earlier attempt may still be at work.
+    pub fn ends_the_work(self, answer: &Answer) -> bool {
+        matches!(self, Self::Answered { retried: false })
+            && is_final(answer)
+            && answer.status != 202
+    }
+
     /// What to tell the store. `storable` says that the answer is complete and may be replayed.
     pub fn outcome(self, rule: &IdempotencyRule, answer: &Answer, storable: bool) -> Outcome {
         let declined = || match answer.grpc_status() {
@@ -121,7 +129,7 @@ pub fn asks_to_resend(status: u16) -> bool {
 }
 
 /// Any proxy on the way may make the others, while the application is still at work.
-pub fn is_final(answer: &Answer) -> bool {
+fn is_final(answer: &Answer) -> bool {
     const INCONCLUSIVE: [u16; 2] =
         [grpc::Code::Unavailable as u16, grpc::Code::DeadlineExceeded as u16];
     !matches!(answer.status, 502..=504)

@@ -12,7 +12,7 @@ use crate::{
     http::Request,
     refusal::{Reason, Refusal},
     tags::{Form, Label, Tag, Tags},
-    wire::Operation,
+    wire::{Lane, Operation},
 };
 
 /// What one request takes from one limit. The rule travels with it, so Redis holds no policy.
@@ -36,10 +36,16 @@ pub struct Charge {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Charges(pub Vec<Charge>);
 
+/// One for each charge. `None` for a limit that was not asked, because a sharded one had refused.
+pub type Verdicts = Vec<Option<Verdict>>;
+
 impl Operation for Charges {
-    /// `None` for a wide limit that was not asked, because a sharded one had refused.
-    type Reply = Vec<Option<Verdict>>;
+    type Reply = Verdicts;
     const PATH: &'static str = "/v1/batch/limits";
+
+    fn lane(&self) -> Lane {
+        Lane::to(Self::PATH).with_small_replies()
+    }
 }
 
 /// `subject` is each tag's name and identity, sorted by name.
@@ -76,6 +82,14 @@ pub struct Selection<'c> {
     pub charges: Vec<Charge>,
     /// Limits that cannot count the request, each with whether it is enforced.
     pub refusals: Vec<(&'c Limit, Refusal, bool)>,
+}
+
+impl Selection<'_> {
+    /// Drops the limits that the request has already been charged to.
+    pub fn leave_out(&mut self, limits: &[String]) {
+        self.charges.retain(|charge| !limits.contains(&charge.limit));
+        self.refusals.retain(|(limit, ..)| !limits.iter().any(|name| **name == *limit.name));
+    }
 }
 
 pub fn select<'c>(config: &'c Config, request: &Request, tags: &Tags<'c>) -> Selection<'c> {

@@ -1,7 +1,7 @@
 //! Remembers refusals, so that a flood is answered without asking again.
 
 use super::{Charge, Verdict, Wait};
-use crate::{Micros, SECOND, digest::ShortDigest, lru::Lru};
+use crate::{Micros, SECOND, digest::ShortDigest, lru::Lru, time::Instant};
 
 const BUDGET_BYTES: usize = 2 << 20;
 /// An operator may reset or raise a limit, so no refusal is trusted for longer than this.
@@ -12,7 +12,7 @@ pub struct Refusals(Lru<ShortDigest, Remembered>);
 struct Remembered {
     verdict: Verdict,
     cost: u32,
-    asked_at: Micros,
+    asked_at: Instant,
     repeats: u32,
 }
 
@@ -24,7 +24,7 @@ impl Default for Refusals {
 
 impl Refusals {
     /// `asked_at` is before the store decided, so a refusal never outlasts the real one.
-    pub fn remember(&mut self, charge: &Charge, verdict: Verdict, asked_at: Micros) {
+    pub fn remember(&mut self, charge: &Charge, verdict: Verdict, asked_at: Instant) {
         if verdict.refuses() {
             let repeats = self.0.get(&charge.key).map_or(0, |known| known.repeats);
             let remembered = Remembered { verdict, cost: charge.cost, asked_at, repeats };
@@ -33,9 +33,12 @@ impl Refusals {
     }
 
     /// The refusal that the store would give now, if that is certain.
-    pub fn recall(&mut self, charge: &Charge, now: Micros) -> Option<Verdict> {
+    pub fn recall(&mut self, charge: &Charge, now: Instant) -> Option<Verdict> {
         let known = self.0.get(&charge.key).filter(|known| known.cost <= charge.cost)?;
-        let age = now.checked_sub(known.asked_at).filter(|&age| age < ASK_AGAIN_AFTER)?;
+        let age = now
+            .as_micros()
+            .checked_sub(known.asked_at.as_micros())
+            .filter(|&age| age < ASK_AGAIN_AFTER)?;
         let wait = match known.verdict.wait {
             Wait::For(wait) => Wait::For(wait.checked_sub(age).filter(|&left| left > 0)?),
             other => other,

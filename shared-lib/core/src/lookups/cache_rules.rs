@@ -1,10 +1,12 @@
 //! What a shared cache may keep and serve, and for how long (RFC 9111).
 
-use std::time::UNIX_EPOCH;
+use std::time::{Duration, UNIX_EPOCH};
+
+use serde_json::Value;
 
 use crate::{
-    Micros, SECOND,
-    http::{Answer, Headers, Request, split_at},
+    http::{Answer, Headers, Request, names, split_at},
+    time::WallTime,
 };
 
 /// An origin may address shared caches alone in the last two.
@@ -47,6 +49,36 @@ pub fn age(headers: &Headers) -> u64 {
     headers.members("age").map(|text| seconds(text).unwrap_or(u64::MAX)).max().unwrap_or(0)
 }
 
+/// Whether the cache is about this kind of request at all. Envoy would turn a hit for anything that
+/// looks like gRPC into a status.
+pub fn covers(request: &Request) -> bool {
+    matches!(request.method(), "GET" | "HEAD") && !request.is_write() && !request.is_grpc()
+}
+
+/// Whether a header repeats something from the request's metadata, as one that the route makes from
+/// a JWT claim does. The application cannot have meant that when it called its answer public.
+pub fn names_its_reader(answer: &Answer, metadata: &Value) -> bool {
+    let is_in_a_header = |text: &str| {
+        let own = answer.headers.iter().filter(|(name, _)| !names::describes_document(name));
+        own.map(|(_, value)| value).any(|value| {
+            let mut words = value.split(|byte| b" ,;=:/\"".contains(byte));
+            value == text.as_bytes() || words.any(|word| word == text.as_bytes())
+        })
+    };
+    match metadata {
+        Value::String(text) => !text.is_empty() && is_in_a_header(text),
+        // A small number is as likely to be a count.
+        Value::Number(number) => {
+            number.as_f64().is_some_and(|n| n > 1.0 && is_in_a_header(&n.to_string()))
+        }
+        Value::Array(items) => items.iter().any(|item| names_its_reader(answer, item)),
+        Value::Object(fields) => (fields.iter()).any(|(name, value)| {
+            !matches!(&**name, "iss" | "aud") && names_its_reader(answer, value)
+        }),
+        Value::Null | Value::Bool(_) => false,
+    }
+}
+
 /// Whether the request must go to the application, and its answer must not be kept. A body is no
 /// part of the cache's key, and an application may read it.
 pub fn bypasses(request: &Request) -> bool {
@@ -65,9 +97,9 @@ pub fn accepts_age(request: &Request, seconds: u64) -> bool {
 pub fn lifetime(
     answer: &Answer,
     public: bool,
-    max: Micros,
-    now: Micros,
-) -> Result<Micros, NotKept> {
+    max: Duration,
+    now: WallTime,
+) -> Result<Duration, NotKept> {
     let headers = &answer.headers;
     if headers.has("set-cookie")
         || has_any(headers, &CONTROLS, &["no-store", "no-cache", "private"])
@@ -84,13 +116,12 @@ pub fn lifetime(
         least("s-maxage").or_else(|| least("max-age"))
     });
     let by_expires = headers.has("expires").then(|| {
-        let sent = date(headers, "date").unwrap_or(now / SECOND);
+        let sent = date(headers, "date").unwrap_or(now.unix_seconds());
         date(headers, "expires").unwrap_or(0).saturating_sub(sent)
     });
-    let left = (stated.min().or(by_expires)).map_or(max, |seconds| {
-        seconds.saturating_sub(age(headers)).saturating_mul(SECOND).min(max)
-    });
-    Some(left).filter(|&left| left > 0).ok_or(NotKept::Uncacheable)
+    let left = (stated.min().or(by_expires))
+        .map_or(max, |seconds| Duration::from_secs(seconds.saturating_sub(age(headers))).min(max));
+    Some(left).filter(|left| !left.is_zero()).ok_or(NotKept::Uncacheable)
 }
 
 /// The cached answer, or 304 if the client has it already.

@@ -6,7 +6,7 @@ use super::{IdKind, bloom::Layout};
 use crate::{
     Micros,
     digest::{Hasher, ShortDigest},
-    wire::Operation,
+    wire::{Lane, Operation},
 };
 
 /// The freshness check. The service answers from a feed read that began after this was sent, so
@@ -25,6 +25,10 @@ impl Operation for Check {
     /// With the seed of the build that answered.
     type Reply = (Presence, u64);
     const PATH: &'static str = "/v1/batch/checks";
+
+    fn lane(&self) -> Lane {
+        Lane::to(Self::PATH).with_small_replies()
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -60,6 +64,10 @@ impl Operation for Pages {
     /// `None` while the bloom is not ready.
     type Reply = Option<PagesReply>;
     const PATH: &'static str = "/v1/batch/pages";
+
+    fn lane(&self) -> Lane {
+        Lane::to(Self::PATH).in_background()
+    }
 }
 
 /// Changes whenever a document is invalidated.
@@ -156,4 +164,8 @@ impl CacheWrite {
 impl Operation for CacheWrite {
     type Reply = ();
     const PATH: &'static str = "/v1/batch/cache-writes";
+
+    fn lane(&self) -> Lane {
+        Lane::to(Self::PATH).in_background()
+    }
 }

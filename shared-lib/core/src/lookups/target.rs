@@ -21,9 +21,10 @@ pub fn rule_for<'c>(config: &'c Config, request: &Request, tags: &Tags) -> Optio
 pub fn id_in_head(rule: &LookupRule, request: &Request) -> Option<String> {
     let written = match &rule.from {
         IdSource::Path(_) if rule.id == IdKind::Text && request.path.is_ambiguous() => None,
+        IdSource::Path(_) if without_format(request.raw_path()).is_some() => None,
         IdSource::Path(_) => {
             let mut ids = ids_in_head(rule, request);
-            return ids.next().filter(|first| ids.all(|other| other == *first)).flatten();
+            return ids.next().filter(|first| ids.all(|other| other == *first));
         }
         IdSource::Query(name) => only(request.query(name)),
         IdSource::Header(name) => only(request.headers.alike(name)).map(Vec::from),
@@ -32,9 +33,8 @@ pub fn id_in_head(rule: &LookupRule, request: &Request) -> Option<String> {
     rule.id.parse(&written?)
 }
 
-/// Every id that an application may take a request at or below the rule's path to be about. A
-/// reading that is no id of the rule's type is `None`.
-fn ids_in_head(rule: &LookupRule, request: &Request) -> impl Iterator<Item = Option<String>> {
+/// Every id that an application may take a request at or below the rule's path to be about.
+fn ids_in_head(rule: &LookupRule, request: &Request) -> impl Iterator<Item = String> {
     let pattern = rule.matches.path.as_ref();
     let below = |path: &&[Vec<u8>]| pattern.is_none_or(|own| own.fit_start(path).is_possible());
     let mut paths = request.path.readings().filter(below);
@@ -51,7 +51,7 @@ fn ids_in_head(rule: &LookupRule, request: &Request) -> impl Iterator<Item = Opt
         IdSource::Header(name) => request.headers.alike(name).map(|(_, id)| id.into()).collect(),
         IdSource::Protobuf(_) => Vec::new(),
     };
-    written.into_iter().map(|id| rule.id.parse(&id))
+    written.into_iter().filter_map(|id| rule.id.parse(&id))
 }
 
 pub fn id_in_message(rule: &LookupRule, body: &[u8]) -> Option<String> {
@@ -71,8 +71,7 @@ pub fn written_documents<'c>(
     request: &Request,
 ) -> Vec<(&'c LookupRule, String)> {
     let rules = config.lookups.iter().filter(|rule| rule.caches() && request.is_write());
-    let written =
-        rules.flat_map(|rule| ids_in_head(rule, request).flatten().map(move |id| (rule, id)));
+    let written = rules.flat_map(|rule| ids_in_head(rule, request).map(move |id| (rule, id)));
     let mut written: Vec<_> = written.collect();
     written.sort_by(|a, b| (a.0.collection(), &a.1).cmp(&(b.0.collection(), &b.1)));
     written.dedup_by(|a, b| (a.0.collection(), &a.1) == (b.0.collection(), &b.1));

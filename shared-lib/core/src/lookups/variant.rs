@@ -6,6 +6,7 @@ use crate::{
     config::{Config, IdSource, LookupRule},
     digest::{Hasher, ShortDigest},
     http::{Answer, Request, names},
+    tags::Proxy,
 };
 
 /// The most request headers that a rule's answers may vary by.
@@ -47,6 +48,8 @@ pub enum Destination {
 #[derive(Clone, Debug)]
 pub struct Vary {
     names: BTreeSet<String>,
+    /// Those of them that came from a `Vary`.
+    learned: BTreeSet<String>,
     max: usize,
     /// The fields of the meta view, which is stored with the document.
     fields: Vec<String>,
@@ -62,7 +65,7 @@ impl Vary {
         let fields = rule.cache.iter().flat_map(|cache| &cache.meta).map(ToString::to_string);
         // Two rules may share a bloom's documents, and only one of them be public.
         let fields = fields.chain(rule.is_public().then(|| "public".to_owned())).collect();
-        Self { max: names.len() + MAX_VARY, names, fields }
+        Self { max: names.len() + MAX_VARY, names, learned: BTreeSet::new(), fields }
     }
 
     /// Says whether the answer can be cached under the names that are now known.
@@ -73,18 +76,33 @@ impl Vary {
         if answer.headers.has("content-encoding") {
             names.insert("accept-encoding".to_owned());
         }
-        let fits = !names.contains("*") && self.names.union(&names).count() <= self.max;
+        let fits = !names.iter().any(|name| name == "*" || is_never_repeated(name))
+            && self.names.union(&names).count() <= self.max;
         if fits {
+            self.learned.extend(names.difference(&self.names).cloned());
             self.names.append(&mut names);
         }
         fits
     }
 
-    pub fn variant(&self, request: &Request, destination: &Destination) -> ShortDigest {
-        let (place, is_known): (&[_], _) = match destination {
+    pub fn variant(
+        &self,
+        request: &Request,
+        destination: &Destination,
+        proxy: &impl Proxy,
+    ) -> ShortDigest {
+        let (place, is_named): (&[_], _) = match destination {
             Destination::Named(names) => (names, true),
             Destination::Unknown(facts) => (facts, false),
         };
+        // The route may write such a header from the metadata. One that is not here may have been
+        // removed by a filter that left its meaning in any other.
+        let personal = || self.learned.iter().filter(|name| !is_negotiation(name));
+        let is_known = is_named && personal().all(|name| request.headers.has(name));
+        let hidden = personal().next().map(|_| {
+            let metadata = proxy.metadata(&[]).unwrap_or_default().to_string();
+            [metadata.into_bytes(), proxy.certificate().unwrap_or_default()]
+        });
         let is_for_the_cache = |name: &str| name.starts_with("if-") || name == ":method";
         let mut keyed: Vec<_> = (request.headers.iter())
             .filter(|(name, _)| {
@@ -94,13 +112,23 @@ impl Vary {
             })
             .collect();
         keyed.sort_by_key(|(name, _)| *name);
-        let learned = self.names.iter().filter(|name| !ALWAYS.contains(&name.as_str()));
+        let further = self.names.iter().filter(|name| !ALWAYS.contains(&name.as_str()));
         Hasher::new("variant 2")
             .list(&self.fields)
             .list(place)
-            .list(learned)
+            .list(further)
+            .list(hidden.iter().flatten())
             .list(keyed.into_iter().flat_map(|(name, value)| [name.as_bytes(), value]))
             .finish()
             .short()
     }
+}
+
+/// Whether a request's header says what its client can read, and so is left alone by proxies.
+fn is_negotiation(name: &str) -> bool {
+    names::is_routine(name) || name.starts_with("access-control-")
+}
+
+fn is_never_repeated(name: &str) -> bool {
+    names::is_per_attempt(name) && !ALWAYS.contains(&name)
 }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use crate::wire::Operation;
+use crate::wire::{Lane, Operation};
 
 /// The longest id or tag value.
 pub const MAX_TEXT_BYTES: usize = 256;
@@ -29,6 +29,10 @@ impl Find {
 impl Operation for Find {
     type Reply = Option<Device>;
     const PATH: &'static str = "/v1/batch/devices";
+
+    fn lane(&self) -> Lane {
+        Lane::to(Self::PATH).with_small_replies()
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -1,6 +1,6 @@
 //! A tag's value, and how surely the application will read the same.
 
-use std::{borrow::Cow, net::IpAddr};
+use std::net::IpAddr;
 
 use ipnet::IpNet;
 use percent_encoding::percent_decode;
@@ -8,7 +8,7 @@ use serde_json::Value as Json;
 
 use crate::{
     fit::Fit,
-    http::{Pattern, Request, split_at},
+    http::{Pattern, Request, split_at, without_format},
 };
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -87,7 +87,9 @@ impl Value {
         let alike = request.cookies().filter(|(own, _)| own.eq_ignore_ascii_case(name.as_bytes()));
         Self::of_copies(alike.map(|(own, value)| {
             let unquoted = value.strip_prefix(b"\"").and_then(|rest| rest.strip_suffix(b"\""));
-            (own == name.as_bytes(), Cow::from(percent_decode(unquoted.unwrap_or(value))))
+            let unescaped = unquoted.map(without_backslashes);
+            let value: Vec<u8> = percent_decode(unescaped.as_deref().unwrap_or(value)).collect();
+            (own == name.as_bytes(), value)
         }))
     }
 
@@ -98,11 +100,14 @@ impl Value {
         }
         let values = || pattern.readings(&request.path).filter_map(|path| path.get(place));
         let shortest = values().min_by_key(|value| value.len())?;
-        let is_exact = request.path.readings().all(|path| pattern.fit(path) == Fit::Surely);
-        Self::of_copies(values().map(|value| match value.strip_prefix(&shortest[..]) {
-            Some([b';' | b'/' | b'\\' | b'#', ..]) => (is_exact, &shortest[..]),
-            _ => (is_exact, &value[..]),
-        }))
+        let is_exact = request.path.readings().all(|path| pattern.fit(path) == Fit::Surely)
+            && values().all(|value| value == shortest);
+        let value =
+            Self::of_copies(values().map(|value| match value.strip_prefix(&shortest[..]) {
+                Some([b';' | b'/' | b'\\' | b'#', ..]) => (is_exact, &shortest[..]),
+                _ => (is_exact, &value[..]),
+            }))?;
+        Some(Self { counted: without_format(&value.bytes).map(Vec::from), ..value })
     }
 
     /// A subscriber has a whole range of IPv6 addresses.
@@ -124,6 +129,22 @@ impl Value {
         let bytes = list_identity(&items)?;
         let members = items.into_iter().map(scalar).collect::<Option<Vec<_>>>()?;
         (!members.is_empty()).then(|| Self { form: Form::List(members), ..Self::plain(bytes) })
+    }
+}
+
+/// Python reads `\141` and `\a` in a quoted cookie as `a`.
+fn without_backslashes(mut rest: &[u8]) -> Vec<u8> {
+    let mut bytes = Vec::new();
+    loop {
+        let byte;
+        (byte, rest) = match rest {
+            [b'\\', a @ b'0'..=b'3', b @ b'0'..=b'7', c @ b'0'..=b'7', rest @ ..] => {
+                ((a - b'0') << 6 | (b - b'0') << 3 | (c - b'0'), rest)
+            }
+            [b'\\', byte, rest @ ..] | [byte, rest @ ..] => (*byte, rest),
+            [] => return bytes,
+        };
+        bytes.push(byte);
     }
 }
 

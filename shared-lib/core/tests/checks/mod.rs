@@ -123,7 +123,7 @@ pub fn heads(input: &[u8]) {
         part.of(&String::from_utf8_lossy(input));
     }
     let answer = Answer::from_head(request.headers.clone());
-    let _ = cache_rules::lifetime(&answer, true, u64::MAX, 0);
+    let _ = cache_rules::lifetime(&answer, true, std::time::Duration::MAX, Default::default());
     Vary::new(&KEYED, &KEYED.lookups[0]).learn(&answer);
     cache_rules::conditional(&request, answer);
     let tags = Tags::read(&KEYED, &request, &Metadata(input));

@@ -24,7 +24,7 @@ use weir_core::{
     idempotency::{Claim, Decision, Outcome, Settle},
 };
 
-use crate::{Background, Error, Name, Postgres, Redis, Result, stores::now};
+use crate::{Background, Error, Name, Postgres, Redis, Result, stores::uptime};
 use ledger::Ledger;
 use redis_store::RedisStore;
 use replays::{AnswerCopy, Replays};
@@ -77,14 +77,14 @@ impl Idempotency {
         &self,
         namespace: &Name,
         mut claims: Vec<Claim>,
-        patience: Duration,
+        max_wait: Duration,
     ) -> Vec<Result<Decision>> {
         claims.iter_mut().for_each(|claim| self.0.keys.seal_note(namespace, claim));
         let order: Vec<_> = claims.iter().map(|claim| (claim.store, claim.key)).collect();
         let (durable, fast): (Vec<_>, Vec<_>) =
             claims.into_iter().partition(|claim| claim.store == Store::Postgres);
         let (durable, fast) = tokio::join!(
-            self.claim_in_ledger(namespace, durable, patience),
+            self.claim_in_ledger(namespace, durable, max_wait),
             self.0.redis.claim(namespace, &fast)
         );
         let decisions = interleave(order.iter().map(|(store, _)| *store), durable, fast);
@@ -133,9 +133,9 @@ impl Idempotency {
         &self,
         namespace: &Name,
         claims: Vec<Claim>,
-        patience: Duration,
+        max_wait: Duration,
     ) -> Vec<Result<Decision>> {
-        let give_up = Instant::now() + patience;
+        let give_up = Instant::now() + max_wait;
         let copies = self.0.replays.find(namespace, &claims).await;
         let unknown = claims.iter().zip(&copies).filter(|(_, copy)| copy.is_none());
         let unknown: Vec<Claim> = unknown.map(|(claim, _)| claim.clone()).collect();
@@ -167,11 +167,11 @@ impl Idempotency {
             return Ok(Vec::new());
         }
         let breaker = || self.0.ledger_breaker.lock().unwrap_or_else(PoisonError::into_inner);
-        if !breaker().admit(now()) {
+        if !breaker().admit(uptime()) {
             return Err(silent());
         }
         let decided = timeout_at(give_up, self.ledger()?.claim(namespace, claims)).await;
-        breaker().record(decided.is_ok(), now());
+        breaker().record(decided.is_ok(), uptime());
         decided.map_err(|_| silent())?
     }
 

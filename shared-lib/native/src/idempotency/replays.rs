@@ -16,7 +16,11 @@ use weir_core::{
 };
 
 use super::redis_store::{redis_key, slot_of};
-use crate::{Name, Redis, Result, batcher::Batcher, stores::now};
+use crate::{
+    Name, Redis, Result,
+    batcher::Batcher,
+    stores::{now, uptime},
+};
 
 const FORMAT: u8 = 1;
 /// Most retries come soon, and Redis's memory is shared with the limits.
@@ -56,11 +60,11 @@ impl Replays {
 
     pub async fn find(&self, namespace: &Name, claims: &[Claim]) -> Vec<Option<Record>> {
         let mut values: Vec<Option<Vec<u8>>> = Vec::new();
-        if !claims.is_empty() && self.breaker().admit(now()) {
+        if !claims.is_empty() && self.breaker().admit(uptime()) {
             let keys = claims.iter().map(|claim| (namespace.clone(), claim.key)).collect();
             let found = tokio::time::timeout(PATIENCE, self.reads.run(keys)).await;
             let found = found.ok().and_then(Result::ok).unwrap_or_default();
-            self.breaker().record(found.iter().any(Result::is_ok), now());
+            self.breaker().record(found.iter().any(Result::is_ok), uptime());
             values = found.into_iter().map(Result::unwrap_or_default).collect();
         }
         values.resize(claims.len(), None);

@@ -21,6 +21,13 @@ pub(crate) fn now() -> Micros {
     SystemTime::now().duration_since(UNIX_EPOCH).map_or(0, |since| since.as_micros() as Micros)
 }
 
+/// A clock that never steps back.
+pub(crate) fn uptime() -> weir_core::time::Instant {
+    static START: std::sync::LazyLock<std::time::Instant> =
+        std::sync::LazyLock::new(std::time::Instant::now);
+    weir_core::time::Instant::default() + START.elapsed()
+}
+
 /// The program's TLS cryptography, which the Redis client also looks up.
 #[allow(deprecated, reason = "ring lacks post-quantum key exchange, but builds in seconds")]
 fn tls_provider() -> Arc<CryptoProvider> {

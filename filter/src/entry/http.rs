@@ -1,0 +1,73 @@
+//! One HTTP stream's callbacks.
+
+use std::rc::Rc;
+
+use weir_core::http::Request;
+
+use super::worker::Worker;
+use crate::{
+    flow,
+    host::{
+        abi::{ContextId, Side},
+        context,
+        http::Http,
+        undocumented,
+    },
+    stream::{Event, Flow, Stream},
+};
+
+/// What a callback returns to Envoy.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Action {
+    Continue,
+    Pause,
+}
+
+pub struct HttpFilter {
+    id: ContextId,
+    root: ContextId,
+    worker: Option<Rc<Worker>>,
+    /// `None` for a request that no rule is about.
+    stream: Option<Stream>,
+}
+
+impl HttpFilter {
+    pub(super) fn new(id: ContextId, root: ContextId, worker: Option<Rc<Worker>>) -> Self {
+        Self { id, root, worker, stream: None }
+    }
+
+    pub fn on_event(&mut self, side: Side, event: Event) -> Action {
+        context::begin_callback(self.id);
+        let Some(worker) = &self.worker else { return Action::Continue };
+        if let (Side::Request, Event::Headers { end }) = (side, event) {
+            self.stream = start_task(worker, self.id, !end);
+        }
+        let Some(stream) = &self.stream else { return Action::Continue };
+
+        let executor = &worker.runtime.executor;
+        let flow = stream.on_event(side, event, || executor.poll_stream_task(self.id));
+        if flow == Flow::Relay {
+            let stream = stream.clone();
+            executor.spawn(async move { stream.relay() });
+        }
+        worker.end_callback();
+        match flow {
+            Flow::Continue => return Action::Continue,
+            Flow::StopAll => undocumented::stop_without_buffering(self.root),
+            Flow::Pause | Flow::Relay => {}
+        }
+        Action::Pause
+    }
+}
+
+/// `None` if no rule is about the request.
+fn start_task(worker: &Worker, id: ContextId, has_body: bool) -> Option<Stream> {
+    let request = Request::new(Http::of(id)?.headers(Side::Request), has_body);
+    if !flow::http::is_guarded(&worker.guards, &request) {
+        return None;
+    }
+    let stream = Stream::new(id, worker.vm.body_budget.clone());
+    let task = flow::http::handle(worker.guards.clone(), stream.clone(), request);
+    worker.runtime.executor.add_stream_task(id, task);
+    Some(stream)
+}

@@ -1,0 +1,14 @@
+//! Receives Envoy's callbacks, and hands them to the runtime and the streams.
+
+mod http;
+mod root;
+#[cfg(target_arch = "wasm32")]
+mod sdk;
+mod worker;
+
+#[cfg(not(target_arch = "wasm32"))]
+pub use {
+    http::{Action, HttpFilter},
+    root::Root,
+    worker::Vm,
+};

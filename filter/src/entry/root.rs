@@ -1,0 +1,87 @@
+//! The root context's callbacks: configuration, ticks, wakes and the replies to callouts.
+
+use std::rc::Rc;
+
+use weir_core::config::Config;
+
+use super::{
+    http::HttpFilter,
+    worker::{Vm, Worker},
+};
+use crate::{
+    host::{
+        abi::{CalloutId, ContextId},
+        callout::{self, ReplySize},
+        context, vm,
+    },
+    runtime::Runtime,
+};
+
+pub struct Root {
+    id: ContextId,
+    vm: Vm,
+    /// `None` until a configuration has been accepted.
+    worker: Option<Rc<Worker>>,
+    /// A newer configuration has replaced this one, which stays until its tasks end.
+    is_draining: bool,
+}
+
+impl Root {
+    pub fn new(id: ContextId, vm: Vm) -> Self {
+        Self { id, vm, worker: None, is_draining: false }
+    }
+
+    /// Envoy also runs this in VMs that never serve a request, so it changes nothing outside.
+    pub fn configure(&mut self, json: &[u8]) -> bool {
+        context::begin_callback(self.id);
+        match (Config::parse(json), vm::random()) {
+            (Ok(config), Some(random)) => {
+                self.worker = Some(Worker::new(self.vm.clone(), config, random).into());
+            }
+            (Err(error), _) => log::error!("weir: the filter JSON is refused: {error}"),
+            (_, None) => log::error!("weir: the VM is not allowed to call random_get"),
+        }
+        self.worker.is_some()
+    }
+
+    pub fn new_filter(&self, stream: ContextId) -> HttpFilter {
+        HttpFilter::new(stream, self.id, self.worker.clone())
+    }
+
+    pub fn tick(&mut self) {
+        self.run(Runtime::on_tick);
+    }
+
+    pub fn wake(&mut self) {
+        self.run(Runtime::on_wake);
+    }
+
+    pub fn finish_callout(&mut self, id: CalloutId, size: ReplySize) {
+        self.run(|runtime| runtime.callouts.finish(id, callout::read_reply(size)));
+    }
+
+    /// Says whether Envoy may delete this context now. If not, it is told later.
+    pub fn close(&mut self) -> bool {
+        context::begin_callback(self.id);
+        let Some(worker) = &self.worker else { return true };
+        self.is_draining = !worker.runtime.executor.is_idle();
+        if !self.is_draining {
+            worker.runtime.metrics.flush();
+            context::set_tick_period(None);
+        }
+        !self.is_draining
+    }
+
+    fn run(&mut self, event: impl FnOnce(&Runtime)) {
+        context::begin_callback(self.id);
+        let Some(worker) = &self.worker else { return };
+        event(&worker.runtime);
+        worker.runtime.run_in_root();
+        worker.end_callback();
+        if self.is_draining && worker.runtime.executor.is_idle() {
+            self.is_draining = false;
+            worker.runtime.metrics.flush();
+            context::release(self.id);
+        }
+    }
+}

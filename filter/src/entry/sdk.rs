@@ -1,0 +1,106 @@
+//! Connects the SDK's traits to [`Root`] and [`HttpFilter`].
+
+use proxy_wasm::{
+    traits::{Context, HttpContext, RootContext},
+    types::{self, ContextType, LogLevel},
+};
+
+use super::{
+    http::{Action, HttpFilter},
+    root::Root,
+    worker::Vm,
+};
+use crate::{
+    host::{abi::Side, callout::ReplySize},
+    stream::Event,
+};
+
+thread_local! {
+    static VM: Vm = Vm::default();
+}
+
+proxy_wasm::main! {{
+    // This also sends any panic's message to Envoy's log.
+    proxy_wasm::set_log_level(LogLevel::Info);
+    proxy_wasm::set_root_context(|id| Box::new(Root::new(id, VM.with(Vm::clone))));
+}}
+
+impl RootContext for Root {
+    fn on_configure(&mut self, _: usize) -> bool {
+        self.configure(&self.get_plugin_configuration().unwrap_or_default())
+    }
+
+    fn on_tick(&mut self) {
+        self.tick();
+    }
+
+    fn on_queue_ready(&mut self, _: u32) {
+        self.wake();
+    }
+
+    fn create_http_context(&self, id: u32) -> Option<Box<dyn HttpContext>> {
+        Some(Box::new(self.new_filter(id)))
+    }
+
+    fn get_type(&self) -> Option<ContextType> {
+        Some(ContextType::HttpContext)
+    }
+}
+
+impl Context for Root {
+    fn on_http_call_response(
+        &mut self,
+        id: u32,
+        headers: usize,
+        body_bytes: usize,
+        trailers: usize,
+    ) {
+        self.finish_callout(id, ReplySize { headers, body_bytes, trailers });
+    }
+
+    fn on_done(&mut self) -> bool {
+        self.close()
+    }
+}
+
+impl From<Action> for types::Action {
+    fn from(action: Action) -> Self {
+        match action {
+            Action::Continue => Self::Continue,
+            Action::Pause => Self::Pause,
+        }
+    }
+}
+
+impl HttpContext for HttpFilter {
+    fn on_http_request_headers(&mut self, _: usize, end: bool) -> types::Action {
+        self.on_event(Side::Request, Event::Headers { end }).into()
+    }
+
+    fn on_http_request_body(&mut self, buffered: usize, end: bool) -> types::Action {
+        self.on_event(Side::Request, Event::Body { buffered, end }).into()
+    }
+
+    fn on_http_request_trailers(&mut self, _: usize) -> types::Action {
+        self.on_event(Side::Request, Event::Trailers).into()
+    }
+
+    fn on_http_response_headers(&mut self, _: usize, end: bool) -> types::Action {
+        self.on_event(Side::Response, Event::Headers { end }).into()
+    }
+
+    fn on_http_response_body(&mut self, buffered: usize, end: bool) -> types::Action {
+        self.on_event(Side::Response, Event::Body { buffered, end }).into()
+    }
+
+    fn on_http_response_trailers(&mut self, _: usize) -> types::Action {
+        self.on_event(Side::Response, Event::Trailers).into()
+    }
+}
+
+impl Context for HttpFilter {
+    fn on_done(&mut self) -> bool {
+        self.on_event(Side::Response, Event::Closed);
+        true
+    }
+}

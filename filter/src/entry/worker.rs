@@ -1,0 +1,54 @@
+//! What outlives a request: the VM's own state, and each configuration's.
+
+use std::rc::Rc;
+
+use weir_core::config::Config;
+
+use crate::{
+    flow::Guards,
+    host::undocumented::SpareQueues,
+    runtime::{Budget, Runtime},
+};
+
+/// For all bodies together. A VM that runs out of memory traps, and its paused requests never end.
+const BODY_BUDGET_BYTES: usize = 256 << 20;
+
+/// What the configurations in one VM share.
+#[derive(Clone)]
+pub struct Vm {
+    pub body_budget: Budget,
+    spare_queues: SpareQueues,
+}
+
+impl Default for Vm {
+    fn default() -> Self {
+        Self { body_budget: Budget::new(BODY_BUDGET_BYTES), spare_queues: SpareQueues::default() }
+    }
+}
+
+/// One configuration, on one of Envoy's workers.
+pub struct Worker {
+    pub vm: Vm,
+    pub runtime: Rc<Runtime>,
+    pub guards: Rc<Guards>,
+}
+
+impl Worker {
+    pub fn new(vm: Vm, config: Config, random: u128) -> Self {
+        let service = config.service.as_ref();
+        let runtime =
+            Runtime::new(&config.namespace, service, random, vm.spare_queues.clone()).into();
+        Self { vm, guards: Guards::new(&runtime, config).into(), runtime }
+    }
+
+    pub fn end_callback(&self) {
+        self.guards.flush();
+        self.runtime.schedule();
+    }
+}
+
+impl Drop for Worker {
+    fn drop(&mut self) {
+        self.runtime.executor.cancel_all();
+    }
+}

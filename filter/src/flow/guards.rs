@@ -1,0 +1,48 @@
+//! The guards of one configuration, on one of Envoy's workers.
+
+use std::rc::Rc;
+
+use weir_core::config::Config;
+
+use super::redirect::Handover;
+use crate::{
+    guards::{
+        idempotency::{self, Idempotency},
+        limits::Limiter,
+        lookups::Lookups,
+        tags::Tagger,
+    },
+    runtime::Runtime,
+};
+
+pub struct Guards {
+    pub(super) config: Config,
+    pub(super) tagger: Tagger,
+    pub(super) limiter: Limiter,
+    pub(super) idempotency: Idempotency,
+    pub(super) lookups: Lookups,
+    pub(super) handover: Handover,
+    /// The application trusts headers that idempotency writes, so no client's copy may pass.
+    pub(super) has_trusted_headers: bool,
+    pub(super) forwards_tags: bool,
+}
+
+impl Guards {
+    pub fn new(runtime: &Rc<Runtime>, config: Config) -> Self {
+        Self {
+            tagger: Tagger::new(runtime.clone(), config.memory.registry.0),
+            limiter: Limiter::new(runtime.clone(), &config),
+            idempotency: Idempotency::new(runtime.clone(), &config),
+            lookups: Lookups::new(runtime.clone(), &config),
+            handover: Handover::new(&config.namespace),
+            has_trusted_headers: config.idempotency.iter().any(idempotency::writes_trusted_headers),
+            forwards_tags: config.tags.values().any(|tag| tag.forward.is_some()),
+            config,
+        }
+    }
+
+    /// Must be called at the end of every callback.
+    pub fn flush(&self) {
+        self.limiter.flush();
+    }
+}

@@ -1,0 +1,206 @@
+//! One HTTP request, from its headers to its verdict: tags, then limits, then idempotency or a lookup.
+
+use std::{cell::RefCell, rc::Rc};
+
+use futures_util::future::join;
+use weir_core::{
+    config::{Config, LimitHeaders, LookupRule},
+    http::{Request, grpc::MIRROR_PATH},
+    limits,
+    lookups::rule_for,
+    refusal::{Reason, Refusal},
+    tags::{Tag, Tags, describe},
+};
+
+use super::{
+    guards::Guards,
+    redirect::{self, Progress},
+};
+use crate::{
+    guards::{
+        idempotency::{self, Candidate, Sent},
+        lookups::{self, Writes},
+    },
+    stream::{Attempts, Exchange, Stream, Watch},
+};
+
+/// Whether any rule can be about the request. Other traffic gets no task.
+pub fn is_guarded(guards: &Guards, request: &Request) -> bool {
+    let config = &guards.config;
+    guards.forwards_tags
+        || guards.has_trusted_headers
+        || config.matches().any(|rule| rule.may_apply(request))
+        || Writes::of(config, request).is_some()
+        || redirect::may_be_redirected(request)
+        || calls_the_mirror(config, request)
+}
+
+pub async fn handle(guards: Rc<Guards>, stream: Stream, request: Request) {
+    let mut exchange = Exchange::new(&stream, request);
+    let inherited = guards.handover.take(&exchange);
+    match &inherited {
+        Some(progress) => stream.set_limit_headers(progress.limit_headers.clone()),
+        None if guards.has_trusted_headers => idempotency::remove_forged_headers(&mut exchange),
+        None => {}
+    }
+
+    let progress = RefCell::new(inherited.unwrap_or_default());
+    let mut flow = HttpFlow { guards: &guards, exchange, progress: &progress };
+    let guarded = async {
+        if let Err(refusal) = flow.run().await {
+            flow.exchange.refuse(&refusal);
+        }
+    };
+    // Envoy does not wait for a guard that is still at work, as one that only observes may be.
+    let handed_over = async {
+        if stream.redirect().await.is_some() {
+            guards.handover.give(&stream, &progress.take());
+        }
+    };
+    join(guarded, handed_over).await;
+    if let Some(claim) = progress.take().claim {
+        guards.idempotency.abandon(*claim);
+    }
+}
+
+struct HttpFlow<'f> {
+    guards: &'f Guards,
+    exchange: Exchange<'f>,
+    progress: &'f RefCell<Progress>,
+}
+
+/// Which guard forwards or answers a request that its limits have admitted.
+enum LastGuard<'c> {
+    None,
+    Idempotency(Box<Candidate<'c>>),
+    Lookup(&'c LookupRule),
+}
+
+impl<'f> HttpFlow<'f> {
+    async fn run(&mut self) -> Result<(), Refusal> {
+        let (Guards { config, lookups, .. }, stream) = (self.guards, self.exchange.stream);
+        if calls_the_mirror(config, &self.exchange.request) {
+            return Err(Reason::ReservedPath.because("Only the proxy calls this path."));
+        }
+
+        // The registry may keep the request waiting before it is known which guard wants its body.
+        stream.copy_body(max_body_needed(config, &self.exchange.request));
+        let tags = self.read_tags().await;
+        let last = self.choose_last_guard(&tags);
+        stream.copy_body(last.body_needed());
+        self.charge_limits(&tags).await?;
+
+        let Some(writes) = Writes::of(config, &self.exchange.request) else {
+            self.run_last_guard(last).await;
+            return Ok(());
+        };
+        stream.watch(Watch::Answer(0));
+        stream.count_attempts(Attempts::Always);
+        let write = async {
+            match self.run_last_guard(last).await {
+                Sent::Detached { application_is_done } => application_is_done,
+                _ => !stream.was_forwarded() || stream.application_is_done().await,
+            }
+        };
+        // Boxed, so that this rare path does not make every request's task larger.
+        Box::pin(lookups.fences.around(writes, write)).await;
+        Ok(())
+    }
+
+    /// Also shows the tags to the application and to access logs.
+    async fn read_tags(&mut self) -> Tags<'f> {
+        let (Guards { config, tagger, .. }, exchange) = (self.guards, &mut self.exchange);
+        let mut tags = Tags::read(config, &exchange.request, exchange);
+        tagger.complete(config, &mut tags, exchange).await;
+        for (name, rule) in &config.tags {
+            if let Some(header) = &rule.forward {
+                // A JWT claim or a query may hold a line break, which no header can.
+                let is_one_line = |text: &[u8]| !text.iter().any(u8::is_ascii_control);
+                let text = tags.get(name).and_then(Tag::text).filter(|text| is_one_line(text));
+                exchange.set_header(header, text.as_deref());
+            }
+        }
+        if let Some(http) = exchange.stream.http().filter(|_| !config.tags.is_empty()) {
+            http.set_property("weir.tags", describe(tags.iter().map(|tag| tag.label())));
+        }
+        tags
+    }
+
+    async fn charge_limits(&mut self, tags: &Tags<'_>) -> Result<(), Refusal> {
+        let Guards { config, limiter, .. } = self.guards;
+        let mut selection = limits::select(config, &self.exchange.request, tags);
+        selection.leave_out(&self.progress.borrow().charged);
+        let decision = limiter.charge(selection).await?;
+        let mut progress = self.progress.borrow_mut();
+        if config.limit_headers != LimitHeaders::None && !decision.charges.is_empty() {
+            progress.limit_headers =
+                limits::headers(config.limit_headers, &decision.charges, &decision.verdicts);
+            self.exchange.stream.set_limit_headers(progress.limit_headers.clone());
+        }
+        progress.charged.extend(decision.charges.into_iter().map(|charge| charge.limit));
+        decision.refusal.map_or(Ok(()), Err)
+    }
+
+    /// Idempotency comes first, because skipping it would break a promise and skipping a lookup
+    /// would not.
+    fn choose_last_guard(&self, tags: &Tags) -> LastGuard<'f> {
+        let (Guards { config, idempotency, .. }, exchange) = (self.guards, &self.exchange);
+        // A redirected request goes on with the claim that it already holds.
+        if self.progress.borrow().claim.is_some() || exchange.request.is_tunnel() {
+            LastGuard::None
+        } else if let Some(candidate) = idempotency.candidate(config, exchange, tags) {
+            LastGuard::Idempotency(candidate.into())
+        } else {
+            rule_for(config, &exchange.request, tags).map_or(LastGuard::None, LastGuard::Lookup)
+        }
+    }
+
+    /// Each guard's future is boxed, so that a request's task is only as large as its own path.
+    async fn run_last_guard(&mut self, last: LastGuard<'_>) -> Sent {
+        let (Guards { config, idempotency, lookups, .. }, exchange) =
+            (self.guards, &mut self.exchange);
+        let inherited = self.progress.borrow_mut().claim.take();
+        let sent = match (last, inherited) {
+            (_, Some(claim)) => {
+                Box::pin(idempotency.follow_redirect(&config.idempotency, *claim, exchange)).await
+            }
+            (LastGuard::Idempotency(candidate), None) => {
+                Box::pin(idempotency.guard(&candidate, exchange)).await
+            }
+            (LastGuard::Lookup(rule), None) => {
+                Box::pin(lookups.guard(rule, exchange)).await;
+                Sent::AsUsual
+            }
+            (LastGuard::None, None) => {
+                exchange.forward();
+                Sent::AsUsual
+            }
+        };
+        let Sent::Redirected(claim) = sent else { return sent };
+        self.progress.borrow_mut().claim = Some(claim);
+        Sent::AsUsual
+    }
+}
+
+impl LastGuard<'_> {
+    fn body_needed(&self) -> Option<usize> {
+        match self {
+            Self::None => None,
+            Self::Idempotency(candidate) => candidate.body_needed(),
+            Self::Lookup(rule) => lookups::body_needed(rule),
+        }
+    }
+}
+
+/// The most of the body that any guard may turn out to need.
+fn max_body_needed(config: &Config, request: &Request) -> Option<usize> {
+    config.registry.as_ref()?;
+    let keyed = config.idempotency.iter().filter(|rule| rule.matches.may_apply(request));
+    let looked_up = config.lookups.iter().filter(|rule| rule.matches.may_apply(request));
+    keyed.map(|rule| rule.max_body.0).chain(looked_up.filter_map(lookups::body_needed)).max()
+}
+
+/// The service answers whatever it is sent there, and with no token it cannot tell who sent it.
+fn calls_the_mirror(config: &Config, request: &Request) -> bool {
+    config.grpc_replay && request.raw_path().eq_ignore_ascii_case(MIRROR_PATH.as_bytes())
+}

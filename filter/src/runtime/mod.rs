@@ -1,0 +1,18 @@
+//! What tasks run on: an executor, timers, callouts, batches to the service, and metrics.
+
+mod backoff;
+mod budget;
+mod callouts;
+mod event_loop;
+mod executor;
+mod metrics;
+mod queue;
+mod service;
+mod timers;
+mod warnings;
+
+pub use budget::{Budget, Reservation};
+pub use callouts::CalloutError;
+pub use event_loop::Runtime;
+pub use metrics::Outcome;
+pub use queue::Unanswered;

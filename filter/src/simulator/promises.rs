@@ -1,0 +1,164 @@
+//! Judges a finished run by the five promises, from what its clients and the application saw.
+
+use std::time::Duration;
+
+use serde_json::Value;
+
+use super::{
+    application::PRIVATE_ITEM,
+    history::{Ask, Call},
+    scenario::{MAX_READINGS, MAX_READINGS_PER_USER, USERS},
+    world::World,
+};
+
+/// `detach.timeout`, with the waits before it and the longest stalls.
+const LONGEST_HOLD: Duration = Duration::from_secs(35);
+
+pub fn check(world: &World, had_hang_ups: bool) {
+    every_request_ends_whole(world);
+    limits_are_never_exceeded(world, had_hang_ups);
+    if world.scenario.filter.enforces_keys {
+        keyed_requests_run_at_most_once(world);
+    }
+    rows_are_never_hidden(world);
+    callers_are_kept_apart(world);
+}
+
+fn limits_are_never_exceeded(world: &World, had_hang_ups: bool) {
+    let (history, filter) = (&world.history, &world.scenario.filter);
+    let readings = || history.calls.iter().filter(|call| call.request.ask == Ask::Reading);
+    let admitted = |user: Option<&str>| {
+        let own = readings().filter(|call| user.is_none_or(|user| call.request.user == user));
+        own.filter(|call| call.verdict == "forwarded" || !call.runs.is_empty()).count()
+    };
+    // A proxy that cannot reach the store may count for itself.
+    let counters = match (filter.has_service, filter.falls_back) {
+        (false, _) => world.processes.len(),
+        (true, true) => 1 + history.cut_off.len(),
+        (true, false) => 1,
+    };
+    assert!(admitted(None) <= MAX_READINGS * counters, "promise 1: over the shared limit");
+    for user in USERS {
+        assert!(
+            admitted(Some(user)) <= MAX_READINGS_PER_USER * counters,
+            "promise 1: {user} is over"
+        );
+    }
+
+    // Unless an admission was lost, a refusal means that admitted requests had used a limit up.
+    if history.cut_off.is_empty() && !history.has_crashed && !had_hang_ups {
+        for refused in readings().filter(|call| call.verdict == "limit_exceeded") {
+            let is_used_up = admitted(Some(refused.request.user)) >= MAX_READINGS_PER_USER
+                || admitted(None) >= MAX_READINGS;
+            assert!(is_used_up, "promise 1: refused below every limit: {refused:?}");
+        }
+    }
+    let orders = history.calls.iter().filter(|call| matches!(call.request.ask, Ask::Order { .. }));
+    let charged = world.service.charged.get("orders").copied().unwrap_or(0);
+    assert!(charged <= orders.count(), "promise 1: a request was charged twice");
+}
+
+fn keyed_requests_run_at_most_once(world: &World) {
+    let calls = &world.history.calls;
+    let key = |call: &Call| match call.request.ask {
+        Ask::Order { key, .. } => key.map(|key| (call.request.user, key)),
+        _ => None,
+    };
+    for call in calls.iter().filter(|call| key(call).is_some()) {
+        let same_key = || calls.iter().filter(|other| key(other) == key(call));
+        let runs = Vec::from_iter(same_key().flat_map(|other| &other.runs));
+        assert!(runs.len() <= 1, "promise 2: {} runs of {call:?}", runs.len());
+
+        let success = call.answer().filter(|answer| answer.status == 201);
+        if let Some(answer) = success {
+            assert_eq!(answer.body, runs[0].1.body, "promise 2: not the first answer: {call:?}");
+            let first = same_key().find(|other| !other.runs.is_empty()).unwrap();
+            assert_eq!(
+                first.request.body, call.request.body,
+                "promise 2: another payload's answer"
+            );
+        }
+        if call.is_final && world.scenario.filter.has_service && !world.history.has_crashed {
+            let earlier = || same_key().filter(|other| !other.is_final);
+            let is_certain = earlier().any(|other| other.answer_reached_filter)
+                || earlier().all(|other| !other.may_have_been_sent);
+            assert!(success.is_some() || !is_certain, "promise 2: a retry was failed: {call:?}");
+        }
+    }
+}
+
+fn rows_are_never_hidden(world: &World) {
+    let history = &world.history;
+    for call in &history.calls {
+        let (Ask::GetItem { id, .. }, Some(answer)) = (call.request.ask, call.answer()) else {
+            continue;
+        };
+        let committed = history.version_at(id, call.arrived);
+        let is_hidden = call.verdict == "not_found" || answer.status == 404;
+        assert!(committed == 0 || !is_hidden, "promise 3: a real row got 404: {call:?}");
+
+        let never_exists = history.version_at(id, Duration::MAX) == 0;
+        let has_bloom = world.scenario.filter.has_service && world.scenario.filter.has_bloom;
+        if never_exists && has_bloom && history.cut_off.is_empty() {
+            assert!(call.runs.is_empty(), "promise 3: an absent id reached the application");
+        }
+
+        // A proxy that cannot report a write keeps only its own clients from the old document.
+        let knows_of_writes = history.cut_off.is_empty()
+            || !history.has_crashed && call.is_final
+            || !history.has_stalled && history.cut_off.iter().eq([&call.process]);
+        if answer.status == 200 && knows_of_writes {
+            let version = document(call)["version"].as_u64().unwrap() as usize;
+            assert!(version >= committed, "a write was undone: {committed} for {call:?}");
+        }
+    }
+}
+
+fn every_request_ends_whole(world: &World) {
+    for call in &world.history.calls {
+        assert!(call.ending.is_some(), "promise 4: never ended: {call:?}");
+        assert!(call.held_for <= LONGEST_HOLD, "promise 4: held too long: {call:?}");
+        for (body, _) in &call.runs {
+            assert!(*body == call.request.body, "the application got another body: {call:?}");
+        }
+        let Some(answer) = call.answer() else { continue };
+        let length = answer.headers.number::<usize>("content-length");
+        assert!(
+            length.is_none_or(|length| length == answer.body.len()),
+            "a wrong length: {call:?}"
+        );
+        if call.request.ask == Ask::Reading {
+            assert_ne!(answer.status, 413, "a body that no guard reads was buffered: {call:?}");
+        }
+        if matches!(&*call.verdict, "cached" | "replayed") {
+            assert!(answer.status < 300, "a stored answer was reworded: {call:?}");
+        }
+    }
+    for worker in world.workers.iter().filter(|worker| !worker.has_crashed) {
+        assert_eq!(worker.roots.len(), 1, "an old config's root context never ends");
+        assert_eq!(worker.vm.body_budget.used(), 0, "a body's copy was never freed");
+    }
+}
+
+fn callers_are_kept_apart(World { history, scenario, .. }: &World) {
+    for call in history.calls.iter().filter(|call| call.answer().is_some_and(|it| it.status < 300))
+    {
+        let (document, own) = (document(call), call.request.credential.as_str());
+        match call.request.ask {
+            Ask::Order { .. } => assert_eq!(document["owner"], own, "promise 5: {call:?}"),
+            Ask::GetItem { id, meta, backend } => {
+                let owner = if id == PRIVATE_ITEM { own } else { "everybody" };
+                assert_eq!(document["owner"], owner, "promise 5: {call:?}");
+                let meta = meta && scenario.filter.has_service;
+                let got = (&document["id"], &document["backend"], document.get("detail").is_none());
+                assert_eq!(got, (&id.into(), &backend.into(), meta), "another document: {call:?}");
+            }
+            Ask::Reading | Ask::PutItem { .. } => {}
+        }
+    }
+}
+
+fn document(call: &Call) -> Value {
+    let parsed = serde_json::from_slice(&call.answer().unwrap().body);
+    parsed.unwrap_or_else(|_| panic!("the answer is not whole: {call:?}"))
+}

@@ -1,0 +1,241 @@
+//! A model of `weir serve` and its stores, on core's own arithmetic, bloom and wire format.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    time::Duration,
+};
+
+use weir_core::{
+    digest::ShortDigest,
+    idempotency::{Claim, Decision, Outcome, Owner, Record, Settle, State},
+    limits::{self, Charges, Counter, Verdicts},
+    lookups::{
+        CacheRead, CacheWrite, Cached, Check, Fill, Pages, PagesReply, Presence,
+        bloom::{Bloom, Layout},
+    },
+    tags::registry::{Device, Find},
+    time::micros,
+    wire::{self, Frame, Operation},
+};
+
+use super::history::{History, Time};
+
+const FILL_TIMEOUT: Duration = Duration::from_secs(3);
+const FENCE_TIMEOUT: Duration = Duration::from_secs(300);
+/// The bloom holds it from the start, as it would hold a row that was deleted.
+const DELETED_ITEM: &str = "4";
+
+struct Claimed {
+    claim: Claim,
+    deadline: Time,
+    state: State,
+}
+
+#[derive(Default)]
+struct Document {
+    /// A fill is stored only under the version that its miss was given.
+    version: u128,
+    variants: BTreeMap<ShortDigest, Variant>,
+    fences: BTreeMap<[u8; 16], Time>,
+}
+
+enum Variant {
+    Filling { until: Time },
+    Stored { since: Time, until: Time, detail: Vec<u8>, meta: Option<Vec<u8>> },
+}
+
+/// What becomes of each operation in a batch.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Store {
+    Answers,
+    FailsBeforeApplying,
+    FailsAfterApplying,
+}
+
+pub struct Service {
+    counters: BTreeMap<ShortDigest, Counter>,
+    /// How many tokens each limit has given out.
+    pub charged: BTreeMap<String, usize>,
+    claims: BTreeMap<ShortDigest, Claimed>,
+    released: BTreeSet<Owner>,
+    bloom: Bloom,
+    documents: BTreeMap<ShortDigest, Document>,
+    now: Time,
+}
+
+impl Service {
+    pub fn new() -> Self {
+        let (counters, charged, claims, released, documents, now) = Default::default();
+        Self { counters, charged, claims, released, bloom: Self::build_bloom(0), documents, now }
+    }
+
+    pub fn rebuild_bloom(&mut self, seed: u64) {
+        self.bloom = Self::build_bloom(seed);
+    }
+
+    fn build_bloom(seed: u64) -> Bloom {
+        let mut bloom = Bloom::empty(Layout { seed, pages: 2 });
+        bloom.insert(DELETED_ITEM.as_bytes());
+        bloom
+    }
+
+    pub fn answer(
+        &mut self,
+        path: &str,
+        batch: &[u8],
+        store: Store,
+        world: (Time, &History),
+    ) -> Vec<u8> {
+        let history;
+        (self.now, history) = world;
+        match path {
+            Charges::PATH => each(batch, store, |charges| self.charge(charges)),
+            Find::PATH => each(batch, store, find_device),
+            Claim::PATH => each(batch, store, |claim| self.claim(claim)),
+            Settle::PATH => each(batch, store, |settle| self.settle(settle)),
+            Check::PATH => each(batch, store, |check| self.check(check, history)),
+            Pages::PATH => each(batch, store, |pages| self.pages(pages)),
+            CacheRead::PATH => each(batch, store, |read| self.read(read)),
+            CacheWrite::PATH => each(batch, store, |write| self.write(write)),
+            _ => panic!("the service has no {path}"),
+        }
+    }
+
+    fn charge(&mut self, Charges(charges): Charges) -> Verdicts {
+        let now = micros(self.now);
+        let (mut counters, mut verdicts) = (Vec::new(), Vec::new());
+        for charge in &charges {
+            let terms = charge.quota.terms();
+            let counter = Counter::at(self.counters.get(&charge.key).cloned(), terms, now);
+            verdicts.push(Some(counter.verdict(terms, counter.wait(terms, charge.cost, now), now)));
+            counters.push(counter);
+        }
+        if limits::admits(&charges, &verdicts) {
+            for (charge, mut counter) in charges.into_iter().zip(counters) {
+                counter.take(charge.quota.terms(), charge.cost, now);
+                self.counters.insert(charge.key, counter);
+                *self.charged.entry(charge.limit).or_default() += 1;
+            }
+        }
+        verdicts
+    }
+
+    fn claim(&mut self, claim: Claim) -> Decision {
+        if let Some(Claimed { claim: first, deadline, state }) = self.claims.get(&claim.key.short())
+        {
+            let is_overdue = *state == State::Running && *deadline <= self.now;
+            let state = if is_overdue { State::Unknown } else { state.clone() };
+            let (fingerprint, credential) = (first.fingerprint, first.credential);
+            return Record { fingerprint, credential, state, expires_in: first.ttl }.judge(&claim);
+        }
+        // A release can overtake its own claim, which must then lose.
+        if self.released.contains(&claim.owner) {
+            return Decision::Running;
+        }
+        let deadline = self.now + Duration::from_micros(claim.deadline);
+        self.claims.insert(claim.key.short(), Claimed { claim, deadline, state: State::Running });
+        Decision::Won { recovery: false }
+    }
+
+    fn settle(&mut self, Settle { claim, outcome }: Settle) {
+        let key = claim.key.short();
+        let own = self.claims.get_mut(&key).filter(|held| held.claim.owner == claim.owner);
+        match (outcome, own) {
+            (Outcome::Release, own) => {
+                if own.is_some() {
+                    self.claims.remove(&key);
+                }
+                self.released.insert(claim.owner);
+            }
+            (Outcome::Complete(answer), Some(own)) => own.state = State::Done(answer),
+            (Outcome::Unknown, Some(own)) => own.state = State::Unknown,
+            (outcome, None) => panic!("{outcome:?} for a claim that was never won"),
+        }
+    }
+
+    fn check(&mut self, check: Check, history: &History) -> (Presence, u64) {
+        // The feed read that makes the bloom fresh.
+        for (id, _) in &history.commits {
+            self.bloom.insert(id.to_string().as_bytes());
+        }
+        let exists = history.version_at(check.id.parse().unwrap(), self.now) > 0;
+        let presence = match check.missed {
+            _ if !self.bloom.may_hold(check.id.as_bytes()) => Presence::Absent,
+            Some(_) if !exists => Presence::Missing,
+            _ => Presence::Maybe,
+        };
+        (presence, self.bloom.layout().seed)
+    }
+
+    /// One at a time, so that a rebuild can come between them.
+    fn pages(&self, Pages { first, .. }: Pages) -> Option<PagesReply> {
+        let pages = self.bloom.pages().get(first as usize)?.to_vec();
+        Some(PagesReply { layout: self.bloom.layout(), pages })
+    }
+
+    fn read(&mut self, CacheRead { entry, meta: wants_meta, .. }: CacheRead) -> Cached {
+        let (document, now) = (self.documents.entry(entry.document).or_default(), self.now);
+        if document.fences.values().any(|&until| until > now) {
+            return Cached::Bypass;
+        }
+        match document.variants.get(&entry.variant) {
+            Some(Variant::Filling { until }) if *until > now => return Cached::Filling,
+            Some(Variant::Stored { since, until, detail, meta }) if *until > now => {
+                if let Some(answer) = if wants_meta { meta.as_ref() } else { Some(detail) } {
+                    return Cached::Hit { answer: answer.clone(), age: micros(now - *since) };
+                }
+            }
+            _ => {}
+        }
+        document.variants.insert(entry.variant, Variant::Filling { until: now + FILL_TIMEOUT });
+        Cached::Miss(document.version.to_le_bytes())
+    }
+
+    fn write(&mut self, write: CacheWrite) {
+        let now = self.now;
+        match write {
+            CacheWrite::Finish { entry, version, fill } => {
+                let document = self.documents.entry(entry.document).or_default();
+                if document.version.to_le_bytes() != version {
+                    return;
+                }
+                document.variants.remove(&entry.variant);
+                if let Fill::Store { variant, ttl, detail, meta } = fill {
+                    let until = now + Duration::from_micros(ttl);
+                    document
+                        .variants
+                        .insert(variant, Variant::Stored { since: now, until, detail, meta });
+                }
+            }
+            CacheWrite::Begin { document, writer, .. }
+            | CacheWrite::End { document, writer, finished: false, .. } => {
+                self.drop_document(document).fences.insert(writer, now + FENCE_TIMEOUT);
+            }
+            CacheWrite::End { document, writer, finished: true, .. } => {
+                self.drop_document(document).fences.remove(&writer);
+            }
+            other => panic!("no run is large enough for {other:?}"),
+        }
+    }
+
+    fn drop_document(&mut self, key: ShortDigest) -> &mut Document {
+        let document = self.documents.entry(key).or_default();
+        document.version += 1;
+        document.variants.clear();
+        document
+    }
+}
+
+fn find_device(find: Find) -> Option<Device> {
+    let tags = [("site".to_owned(), "north".to_owned())].into();
+    (find.id() != "cyd").then(|| Device { id: find.id().to_owned(), tags, online: true })
+}
+
+fn each<O: Operation>(batch: &[u8], store: Store, mut apply: impl FnMut(O) -> O::Reply) -> Vec<u8> {
+    let operations = wire::decode_batch::<O>(batch).expect("a batch is well formed").operations;
+    wire::encode_reply(operations.into_iter().map(|operation| {
+        let reply = (store != Store::FailsBeforeApplying).then(|| apply(operation));
+        let reply = reply.filter(|_| store == Store::Answers);
+        reply.map_or_else(|| Frame::Failed("the store is away".to_owned()), Frame::Reply)
+    }))
+}
