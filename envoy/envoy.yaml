@@ -174,7 +174,7 @@ static_resources:
                 - append:
                     header:
                       key: x-weir-outcome
-                      value: "%UPSTREAM_REQUEST_ATTEMPT_COUNT% %RESPONSE_CODE_DETAILS% %REQ(x-envoy-original-url):8%"
+                      value: "%UPSTREAM_REQUEST_ATTEMPT_COUNT% %RESPONSE_CODE_DETAILS% %DYNAMIC_METADATA(weir:redirected)%"
                     append_action: OVERWRITE_IF_EXISTS_OR_ADD
           - name: weir-restore
             typed_config:
@@ -199,38 +199,41 @@ static_resources:
                     end
                   end
 
-                  -- An internal redirect comes through here again, on the same connection but without the header.
-                  -- So each connection's latest is kept, in two generations of bounded size.
-                  local recent, older, recent_bytes = {}, {}, 0
-                  local function keep(connection, carried)
-                    if recent_bytes > 8e6 then recent, older, recent_bytes = {}, recent, 0 end
-                    recent_bytes = recent_bytes + #carried - (recent[connection] and #recent[connection] or -100)
-                    recent[connection] = carried
+                  -- An internal redirect comes through here again, on the same connection and without the header.
+                  -- It would skip the first listener's filters, so it is followed only if none of them left metadata,
+                  -- as those that authorise do. That is kept for each connection, in two generations of bounded size.
+                  local recent, older, count = {}, {}, 0
+                  local function remember(connection, may_redirect)
+                    if count == 65536 then recent, older, count = {}, recent, 0 end
+                    if recent[connection] == nil then count = count + 1 end
+                    recent[connection] = may_redirect
                   end
 
                   local function restore(handle)
-                    local headers = handle:headers()
+                    local headers, metadata = handle:headers(), handle:streamInfo():dynamicMetadata()
                     local connection, carried = headers:get('x-weir-connection'), headers:get('x-weir-carried')
-                    if carried then keep(connection, carried) end
-
-                    local next_word = (recent[connection] or older[connection]):gmatch('[^ ]+')
-                    local held_back = parse(next_word(), next_word)
-                    if carried then
-                      for i = 1, #held_back, 2 do headers:remove(held_back[i]) end
-                      for i = 1, #held_back, 2 do headers:add(held_back[i], held_back[i + 1]) end
-                    end
-                    for namespace, fields in pairs(parse(next_word(), next_word)) do
-                      for key, value in pairs(fields) do
-                        handle:streamInfo():dynamicMetadata():set(namespace, key, value)
-                      end
-                    end
-                    -- Changing a header also makes Envoy choose the route again, now with the metadata.
+                    -- Changing a header also makes Envoy choose the route again, then with the metadata.
                     headers:remove('x-weir-connection')
                     headers:remove('x-weir-carried')
+                    if not carried then
+                      metadata:set('weir', 'redirected', 'redirected')
+                      local may_redirect = recent[connection] or recent[connection] == nil and older[connection]
+                      return assert(may_redirect, 'its internal redirect would skip the filters before Weir')
+                    end
+
+                    local next_word = carried:gmatch('[^ ]+')
+                    local held_back = parse(next_word(), next_word)
+                    local namespaces = parse(next_word(), next_word)
+                    remember(connection, next(namespaces) == nil)
+                    for i = 1, #held_back, 2 do headers:remove(held_back[i]) end
+                    for i = 1, #held_back, 2 do headers:add(held_back[i], held_back[i + 1]) end
+                    for namespace, fields in pairs(namespaces) do
+                      for key, value in pairs(fields) do metadata:set(namespace, key, value) end
+                    end
                   end
 
                   function envoy_on_request(handle)
-                    -- Envoy would pass the request on after an error. Refused here, the filter routes it as usual.
+                    -- Envoy would pass the request on after an error. The filter routes one that never left here.
                     local restored, reason = pcall(restore, handle)
                     if not restored then
                       handle:logErr('weir: cannot restore a detached request: ' .. tostring(reason))

@@ -20,6 +20,8 @@ mod entry;
 mod flow;
 mod guards;
 mod host;
+#[cfg(not(target_arch = "wasm32"))]
+mod layers;
 mod runtime;
 #[cfg(not(target_arch = "wasm32"))]
 mod simulator;

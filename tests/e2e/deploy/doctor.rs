@@ -131,3 +131,17 @@ async fn what_a_detached_request_lacks_and_unsafe_retries_are_named() {
         assert_eq!(found, [expected, "problem retries", "warning route_names"]);
     }
 }
+
+#[tokio::test]
+async fn a_token_that_leaves_no_trace_and_a_redirect_past_authentication_are_named() {
+    let rule = json!({ "name": "all", "caller": ["user"], "detach": { "cluster": "detached" } });
+    let setup = Setup::new(json!({ "idempotency": [rule] })).envoy(|envoy| {
+        envoy.verify_jwts();
+        let provider = &mut envoy.filters()[0]["typed_config"]["providers"]["main"];
+        provider.as_object_mut().unwrap().remove("payload_in_metadata");
+        envoy.edit_routes(|routes| routes[0]["route"]["internal_redirect_policy"] = json!({}));
+    });
+    let stack = setup.start().await;
+    let found = faults(&format!("--envoy {}", stack.envoy.admin.address)).await;
+    assert_eq!(found, ["problem detach", "problem credential"]);
+}

@@ -60,11 +60,17 @@ async fn users_behind_one_address_never_get_each_others_answer() {
     assert_eq!(stack.post("/").json("{}").await.outcome(), "201");
     assert_eq!(stack.post("/").json("{}").await.outcome(), "409 answer_not_stored");
 
-    let by = async |user| stack.post("/").header("x-whoever", user).json("[]").await.outcome();
-    assert_eq!(
-        [by("ann").await, by("bob").await, by("ann").await],
-        ["201", REFUSED, "201 replayed"]
-    );
+    // A header that may be the same for everybody is bound, but proves nothing.
+    for (name, start, retry) in [
+        ("x-agent-key", "", "201 replayed"),
+        ("x-agent-id", "", "409 answer_not_stored"),
+        ("cookie", "consent=", "409 answer_not_stored"),
+    ] {
+        let call =
+            |user| stack.post("/").header(name, format!("{start}{user}")).json(json!([name]));
+        let by = async |user| call(user).await.outcome();
+        assert_eq!([by("ann").await, by("bob").await, by("ann").await], ["201", REFUSED, retry]);
+    }
 }
 
 #[tokio::test]
@@ -125,4 +131,36 @@ async fn no_secret_reaches_the_ledgers_note() {
     let listed = stack.weir("key list").await;
     assert_eq!(listed.as_array().unwrap().len(), 2);
     assert!(!listed.to_string().contains("hunter2"), "{listed}");
+}
+
+#[tokio::test]
+async fn a_log_in_of_which_only_metadata_is_left_is_bound() {
+    let script = "function envoy_on_request(h)
+        for _, key in ipairs({'who', 'user_id'}) do
+          local value = h:headers():get('x-as-' .. key:sub(1, 3))
+          if value then h:streamInfo():dynamicMetadata():set('authz', key, value) end
+          h:headers():remove('x-as-' .. key:sub(1, 3))
+        end
+      end";
+    let tags = json!({ "user": { "header": "x-user" }, "who": { "metadata": ["authz", "who"], "forward": "x-who" } });
+    let setup = with_tags(tags, json!({})).envoy(move |envoy| {
+        let code = json!({ "default_source_code": { "inline_string": script } });
+        envoy.filters().insert(0, weir_tests::http_filter("lua.v3.Lua", code));
+    });
+    let stack = setup.start().await;
+    for header in ["x-as-who", "x-as-use"] {
+        let by = async |user| order(&stack, header).header(header, user).await.outcome();
+        assert_eq!(
+            [by("ann").await, by("bob").await, by("ann").await],
+            ["201", REFUSED, "201 replayed"]
+        );
+    }
+}
+
+#[tokio::test]
+async fn credentials_that_cannot_be_read_are_not_all_the_same() {
+    let tags = json!({ "user": { "header": "x-user" }, "token": { "header": "authorization" } });
+    let stack = with_tags(tags, json!({ "credential": ["token"] })).start().await;
+    let with = async |token| order(&stack, "k").header("authorization", token).await.outcome();
+    assert_eq!([with("Bearer a, Bearer a").await, with("Bearer x y").await], ["201", REFUSED]);
 }

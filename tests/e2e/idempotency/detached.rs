@@ -250,3 +250,14 @@ async fn a_request_is_routed_if_what_it_needs_cannot_be_carried() {
     assert_eq!(order(&stack, "k").jwt(json!({ "sub": "ann" })).await.outcome(), "201");
     stack.envoy.counts("idempotency__orders__not_detached", 1).await;
 }
+
+#[tokio::test]
+async fn a_mapper_that_empties_a_replay_gives_an_error_and_no_hang() {
+    let setup = in_redis(json!({})).envoy(|envoy| {
+        let mut emptying = json!({ "mappers": rewording()["mappers"] });
+        emptying["mappers"][0]["body"] = json!({ "inline_string": "" });
+        envoy.manager()["local_reply_config"] = emptying;
+    });
+    let stack = setup.start().await;
+    assert_eq!([order(&stack, "k").await.status, order(&stack, "k").await.status], [201, 502]);
+}

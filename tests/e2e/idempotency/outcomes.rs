@@ -192,3 +192,43 @@ async fn a_detached_request_has_its_whole_timeout_and_a_clients_own_is_never_sto
     assert_eq!(order(&stack, "slow").header("x-reply-after", "16000").await.outcome(), "201");
     assert_eq!(order(&stack, "slow").await.outcome(), "201 replayed");
 }
+
+#[tokio::test]
+async fn a_detached_requests_internal_redirect_is_never_resent_and_skips_no_authorisation() {
+    let setup = in_redis(detached()).envoy(|envoy| {
+        envoy.verify_jwts();
+        envoy.add_cluster("down", &[free_address()]);
+        envoy.edit_routes(|routes| {
+            routes[0]["route"]["internal_redirect_policy"] =
+                json!({ "redirect_response_codes": [303] });
+            routes[0]["request_headers_to_remove"] = json!(["x-envoy-original-url"]);
+            routes
+                .insert(0, json!({ "match": { "path": "/down" }, "route": { "cluster": "down" } }));
+        });
+    });
+    let stack = setup.start().await;
+    let to = |path: &str| {
+        let location = format!("location: http://shop{path}");
+        order(&stack, path).header("x-reply-status", "303").header("x-reply-header", location)
+    };
+    assert_eq!((to("/down").await.status, stack.app.runs()), (503, 1));
+    assert_eq!(to("/down").await.outcome(), UNKNOWN);
+    assert_eq!(
+        (to("/denied").jwt(json!({ "sub": "ann" })).await.status, stack.app.runs()),
+        (503, 2)
+    );
+}
+
+#[tokio::test]
+async fn a_route_that_hedges_sends_a_keyed_request_once() {
+    let setup = in_redis(json!({ "route_retries": true })).envoy(|envoy| {
+        envoy.edit_routes(|routes| {
+            routes[0]["route"]["retry_policy"] =
+                json!({ "retry_on": "connect-failure", "per_try_timeout": "0.2s" });
+            routes[0]["route"]["hedge_policy"] = json!({ "hedge_on_per_try_timeout": true });
+        });
+    });
+    let stack = setup.start().await;
+    let slow = order(&stack, "k").header("x-reply-after", "1000");
+    assert_eq!((slow.await.status, stack.app.runs()), (504, 1));
+}

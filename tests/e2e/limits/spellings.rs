@@ -190,3 +190,20 @@ async fn a_calling_envoy_does_not_retry_a_refusal_and_the_applications_own_limit
         assert_eq!(Vec::from_iter(response.headers.get_all("x-ratelimit-remaining")), [shown]);
     }
 }
+
+#[tokio::test]
+async fn escapes_and_suffixes_buy_no_quota_and_no_exemption() {
+    let tags = json!({ "session": { "cookie": "sid" }, "site": { "path": "/sites/{id}/**" } });
+    let once = |tag: &str, conditions| json!({ "name": tag, "match": conditions, "per": [tag], "window": { "max": 1, "period": "1h" } });
+    let sites = json!({ "path": "/sites/**", "except": [{ "tags": { "site": "hq" } }] });
+    let limits = [once("session", json!({ "path": "/" })), once("site", sites)];
+    let stack = Stack::start(json!({ "tags": tags, "limits": limits })).await;
+    for (cookie, status) in [("sid=abc", 200), (r#"sid="\141bc""#, 429), (r#"sid="\a\bc""#, 429)] {
+        assert_eq!(stack.get("/").header("cookie", cookie).await.status, status, "{cookie}");
+    }
+    for (site, status) in
+        [("7", 200), ("7.json", 429), ("hq", 200), ("hq;a", 200), ("hq%3Bb", 429), ("hq", 200)]
+    {
+        assert_eq!(stack.get(&format!("/sites/{site}")).await.status, status, "{site}");
+    }
+}

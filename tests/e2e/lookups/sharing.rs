@@ -213,3 +213,45 @@ async fn that_holds_where_an_earlier_filter_has_made_envoy_route_again() {
         stack.try_weir(&["doctor", "--envoy", &stack.envoy.admin.address.to_string()]).await;
     assert!(String::from_utf8_lossy(&found.stdout).contains("weir-route"));
 }
+
+#[tokio::test]
+async fn what_envoy_makes_of_a_token_is_never_shared() {
+    let setup =
+        Setup::new(rule(json!({ "bloom": null, "cache": { "ttl": "10m", "public": true } })));
+    let setup = setup.envoy(|envoy| {
+        envoy.workers = 1;
+        envoy.verify_jwts();
+        envoy.edit_routes(|routes| {
+            let subject = "%DYNAMIC_METADATA(envoy.filters.http.jwt_authn:payload:sub)%";
+            let added = json!([{ "header": { "key": "x-sub", "value": subject } }]);
+            let mut greeting = routes[0].clone();
+            greeting["match"] = json!({ "path": "/items/3" });
+            greeting["response_headers_to_add"] = added.clone();
+            routes[0]["request_headers_to_add"] = added;
+            routes.insert(0, greeting);
+        });
+    });
+    let stack = setup.start().await;
+    let by = |path, user| stack.get(path).jwt(json!({ "sub": user }));
+    by("/items/3", "ann").await;
+    assert_eq!(stack.get("/items/3").await.header("x-sub"), None);
+
+    // `jwt_authn` removes the first of these headers, and the route adds the second.
+    for (path, vary) in [("/items/1", "vary: authorization"), ("/items/2", "vary: x-sub")] {
+        let ann = replying(by(path, "ann"), &[vary]).await.body;
+        assert_eq!(replying(by(path, "ann"), &[vary]).await.body, ann, "{vary}");
+        assert_ne!(replying(by(path, "bob"), &[vary]).await.body, ann, "{vary}");
+        assert_ne!(replying(stack.get(path), &[vary]).await.body, ann, "{vary}");
+    }
+}
+
+#[tokio::test]
+async fn only_a_plain_get_fills_the_cache() {
+    let stack = plain_cache().await;
+    let options =
+        stack.call("OPTIONS", "/items/7").header("content-type", "application/grpc").await;
+    assert_ne!(stack.get("/items/7").await.body, options.body);
+    until_cached(&stack, "/items/7").await;
+    let looks_like_grpc = stack.get("/items/7").header("content-type", "application/grpc");
+    assert!(!looks_like_grpc.await.body.is_empty());
+}

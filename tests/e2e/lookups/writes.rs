@@ -1,6 +1,6 @@
 //! No write is undone by a hang-up, an outage or a Redis snapshot.
 
-use weir_tests::{Stack, eventually, json};
+use weir_tests::{Setup, Stack, eventually, json};
 
 use super::{
     cache::{plain_cache, until_cached},
@@ -73,4 +73,23 @@ async fn a_redis_that_restarts_from_a_snapshot_brings_no_old_document_back() {
         response.header("age").is_some()
     })
     .await;
+}
+
+#[tokio::test]
+async fn a_write_that_envoy_retried_may_still_commit() {
+    let setup =
+        Setup::new(rule(json!({ "bloom": null, "cache": { "ttl": "10m", "public": true } })));
+    let policy = json!({ "retry_on": "5xx", "per_try_timeout": "0.5s" });
+    let setup = setup.envoy(move |envoy| {
+        envoy.edit_routes(|routes| routes[0]["route"]["retry_policy"] = policy.clone());
+    });
+    let stack = setup.start().await;
+    let write = stack.call("PUT", "/items/7").header("x-reply-when", "released");
+    let release_the_retry = async {
+        stack.app.until_runs(2).await;
+        stack.app.release();
+    };
+    assert_eq!(tokio::join!(write.into_future(), release_the_retry).0.status, 200);
+    until_cached(&stack, "/items/8").await;
+    assert_ne!(document(&stack).await, document(&stack).await);
 }

@@ -126,7 +126,9 @@ impl Message for JwtAuthentication {
     const NAME: &str = "envoy.extensions.filters.http.jwt_authn.v3.JwtAuthentication";
 }
 
-#[derive(Deserialize)]
+#[derive(Default, Deserialize)]
+#[serde(default)]
 pub struct JwtProvider {
+    pub forward: bool,
     pub payload_in_metadata: Option<String>,
 }

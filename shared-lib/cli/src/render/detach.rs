@@ -8,7 +8,7 @@ use weir_core::{
     idempotency::{OUTCOME_HEADER, carried},
 };
 
-use super::parts::{self, OUTCOME_FORMAT};
+use super::parts;
 use crate::envoy::{
     address::{Address, BindConfig, CidrRange, ExtraSourceAddress, SocketAddress},
     any::{Empty, Extension},
@@ -56,7 +56,7 @@ pub fn listener(name: &str, routes: Routes) -> Listener {
         // `detach.timeout` ends the wait.
         stream_idle_timeout: Some(Seconds::ZERO),
         http_filters: vec![
-            header_filter(mutations, OUTCOME_FORMAT),
+            header_filter(mutations, &parts::outcome_format("%DYNAMIC_METADATA(weir:redirected)%")),
             HttpFilter::new("weir-restore", restore),
             HttpFilter::router(),
         ],

@@ -18,9 +18,6 @@ use crate::envoy::{
     wasm::{AsyncDataSource, EnvironmentVariables, FailurePolicy, PluginConfig, VmConfig, Wasm},
 };
 
-/// How a routed request ended, in the form that the filter reads.
-pub const OUTCOME_FORMAT: &str =
-    "%UPSTREAM_REQUEST_ATTEMPT_COUNT% %RESPONSE_CODE_DETAILS% %REQ(x-envoy-original-url):8%";
 /// Envoy's default of 1,024 would shed requests that Weir has admitted.
 const CIRCUIT_BREAKER_MAX: u32 = 65_536;
 
@@ -95,4 +92,10 @@ pub fn cluster(name: &str, endpoint: Option<Address>) -> Cluster {
         load_assignment: endpoint.map(|address| LoadAssignment::single(name, address)),
         ..Default::default()
     }
+}
+
+/// How a routed request ended, in the form that the filter reads. `redirected` is a format that is
+/// empty unless Envoy has followed an internal redirect.
+pub fn outcome_format(redirected: &str) -> String {
+    format!("%UPSTREAM_REQUEST_ATTEMPT_COUNT% %RESPONSE_CODE_DETAILS% {redirected}")
 }

@@ -4,7 +4,7 @@ use weir_core::idempotency::{REPORT_HEADER, REPORT_REQUEST_HEADER};
 
 use super::{
     envoy_filter::{ConfigPatch, Context, EnvoyFilter, ListenerMatch, Metadata, Operation},
-    parts::{self, OUTCOME_FORMAT},
+    parts,
 };
 use crate::{
     envoy::{
@@ -52,7 +52,7 @@ pub fn filter() -> HttpFilter {
     };
     let extension_config = parts::header_mutation(
         vec![Mutation::set("x-envoy-max-retries", "0"), Mutation::Remove(REPORT_REQUEST_HEADER)],
-        Mutation::set(REPORT_HEADER, OUTCOME_FORMAT),
+        Mutation::set(REPORT_HEADER, &parts::outcome_format("%REQ(x-envoy-original-url):8%")),
     );
     let xds_matcher = Matcher::MatcherList { matchers: vec![skip_others] };
     HttpFilter::new("weir-reporter", ExtensionWithMatcher { extension_config, xds_matcher })

@@ -7,7 +7,7 @@ use crate::{
 };
 
 /// On the answer to a detached request: Envoy's attempt count, its response code details and, after
-/// an internal redirect, the first URL.
+/// an internal redirect, one more word.
 pub const OUTCOME_HEADER: &str = "x-weir-outcome";
 /// The same from the backend's sidecar, which overwrites any copy that the application relays.
 pub const REPORT_HEADER: &str = "x-weir-report";
@@ -148,7 +148,7 @@ impl<'h> Report<'h> {
         let mut words = headers.get(name)?.split(|&byte| byte == b' ');
         let mut text = || str::from_utf8(words.next()?).ok();
         let (attempts, details) = (text()?.parse().ok(), text()?);
-        Some(Self { attempts, details, redirected: words.any(|url| url.len() > 1) })
+        Some(Self { attempts, details, redirected: words.any(|word| word.len() > 1) })
     }
 
     fn delivery(&self) -> Delivery {

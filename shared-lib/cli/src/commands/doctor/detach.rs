@@ -109,6 +109,14 @@ fn problem(filter: &InstalledFilter, detach: &Detach) -> Option<String> {
             return of_cluster(&format!("has a router with another `{name}` than the filter's"));
         }
     }
+    let is_only_weir = filter.before.iter().all(|other| other.short_name() == "HeaderMutation");
+    if !is_only_weir && has_field(routes, "internal_redirect_policy") {
+        return Some(
+            "a detached request's internal redirect would skip the filters before Weir; do not \
+             detach on a route with `internal_redirect_policy`"
+                .into(),
+        );
+    }
     not_carried(routes, detach)
 }
 
@@ -139,17 +147,22 @@ fn not_carried(routes: &Value, detach: &Detach) -> Option<String> {
     let lists = lists.iter().flat_map(|list| find_fields(routes, list));
     let added =
         lists.filter_map(Value::as_array).flatten().flat_map(HeaderValueOption::deserialize);
-    added.map(|option| option.header).find_map(|HeaderValue { key: name, value: format }| {
-        // Without `detach.mtls`, a request that has a client certificate is routed.
-        let is_carried = |command: &str| {
-            CARRIED_COMMANDS.iter().any(|known| command.starts_with(known))
-                || !detach.mtls && command.starts_with("DOWNSTREAM_PEER_")
-        };
-        let command = commands(&format).find(|command| !is_carried(command))?;
-        Some(format!(
-            "a route writes {name} from %{command}%, which a detached request lacks; write it \
-             with a `header_mutation` filter before Weir"
-        ))
+    let lacking =
+        added.map(|option| option.header).filter_map(|HeaderValue { key: name, value: format }| {
+            // Without `detach.mtls`, a request that has a client certificate is routed.
+            let is_carried = |command: &str| {
+                CARRIED_COMMANDS.iter().any(|known| command.starts_with(known))
+                    || !detach.mtls && command.starts_with("DOWNSTREAM_PEER_")
+            };
+            let command = commands(&format).find(|command| !is_carried(command))?;
+            Some(format!("{name} from %{command}%"))
+        });
+    let lacking = Vec::from_iter(lacking).join(", ");
+    (!lacking.is_empty()).then(|| {
+        format!(
+            "routes write {lacking}, which a detached request lacks; write those with a \
+             `header_mutation` filter before Weir"
+        )
     })
 }
 

@@ -98,6 +98,7 @@ impl InstalledFilter<'_> {
             ("route", routes::freshness(self)),
             ("route_names", routes::names(self)),
             ("authn", self.authn()),
+            ("credential", self.credential()),
             ("authz", self.authz()),
             ("address", self.address()),
         ] {
@@ -108,7 +109,7 @@ impl InstalledFilter<'_> {
     }
 
     fn flag(&self) -> Fault {
-        let finding = "`allow_on_headers_stop_iteration` is not set, so keyed requests hang; \
+        let finding = "`allow_on_headers_stop_iteration` is not set, so keyed requests get 408; \
                        a WasmPlugin cannot set it, and Istio before 1.28 drops it";
         (!self.plugin.allow_on_headers_stop_iteration).then(|| (Problem, finding.into()))
     }
@@ -157,6 +158,19 @@ impl InstalledFilter<'_> {
              `payload_in_metadata: {payload}`"
         );
         (!is_verified).then_some((Problem, finding))
+    }
+
+    fn credential(&self) -> Fault {
+        let rule = self.config.idempotency.iter().find(|rule| rule.credential.is_none())?;
+        let (name, _) = (self.before.iter().filter_map(|it| it.unpack::<JwtAuthentication>()))
+            .flat_map(|authn| authn.providers)
+            .find(|(_, provider)| !provider.forward && provider.payload_in_metadata.is_none())?;
+        let finding = format!(
+            "the `jwt_authn` provider `{name}` removes its token and writes no metadata, so `{}` \
+             cannot bind a replay to it; give the provider `payload_in_metadata`",
+            rule.name
+        );
+        Some((Problem, finding))
     }
 
     fn authz(&self) -> Fault {
