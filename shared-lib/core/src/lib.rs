@@ -14,6 +14,7 @@ pub mod idempotency;
 pub mod limits;
 pub mod lookups;
 pub mod lru;
+pub mod outage;
 pub mod refusal;
 pub mod tags;
 pub mod time;

@@ -48,6 +48,19 @@ impl Operation for Charges {
     }
 }
 
+/// Tokens that a proxy gave out during an outage. The store takes `cost` of them, or all it has.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Debt(pub Charge);
+
+impl Operation for Debt {
+    type Reply = ();
+    const PATH: &'static str = "/v1/batch/debts";
+
+    fn lane(&self) -> Lane {
+        Lane::to(Self::PATH).with_small_replies().in_background()
+    }
+}
+
 /// `subject` is each tag's name and identity, sorted by name.
 pub fn counter_key<'a>(
     limit: &str,

@@ -116,6 +116,12 @@ impl Counter {
         }
     }
 
+    /// Takes as many more tokens as leave no more than the store has said are left.
+    pub fn catch_up(&mut self, terms: Terms, store: &Verdict, now: Micros) {
+        let remaining = self.verdict(terms, Wait::None, now).remaining;
+        self.take(terms, remaining.saturating_sub(store.remaining), now);
+    }
+
     pub fn verdict(&self, terms: Terms, wait: Wait, now: Micros) -> Verdict {
         let (used, reset, span) = match self {
             Self::Cell { debt, unit, .. } => (

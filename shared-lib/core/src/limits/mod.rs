@@ -6,7 +6,7 @@ mod quota;
 mod refusals;
 mod report;
 
-pub use charge::{Charge, Charges, Selection, Shard, Verdicts, counter_key, select};
+pub use charge::{Charge, Charges, Debt, Selection, Shard, Verdicts, counter_key, select};
 pub use counter::{Counter, Verdict, Wait, admits};
 pub use quota::{Algorithm, Quota, QuotaError, Terms};
 pub use refusals::Refusals;
