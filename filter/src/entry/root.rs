@@ -64,9 +64,9 @@ impl Root {
     pub fn close(&mut self) -> bool {
         context::begin_callback(self.id);
         let Some(worker) = &self.worker else { return true };
-        self.is_draining = !worker.runtime.executor.is_idle();
+        self.is_draining = worker.runtime.executor.task_count() > 0;
         if !self.is_draining {
-            worker.runtime.metrics.flush();
+            worker.runtime.flush_metrics();
             context::set_tick_period(None);
         }
         !self.is_draining
@@ -78,9 +78,9 @@ impl Root {
         event(&worker.runtime);
         worker.runtime.run_in_root();
         worker.end_callback();
-        if self.is_draining && worker.runtime.executor.is_idle() {
+        if self.is_draining && worker.runtime.executor.task_count() == 0 {
             self.is_draining = false;
-            worker.runtime.metrics.flush();
+            worker.runtime.flush_metrics();
             context::release(self.id);
         }
     }

@@ -10,8 +10,9 @@ use crate::{
     runtime::{Budget, Runtime},
 };
 
-/// For all bodies together. A VM that runs out of memory traps, and its paused requests never end.
-const BODY_BUDGET_BYTES: usize = 256 << 20;
+/// For all bodies, and answers that wait to be stored. A VM that runs out of memory traps, and its
+/// paused requests never end.
+const BODY_BUDGET_BYTES: usize = 512 << 20;
 
 /// What the configurations in one VM share.
 #[derive(Clone)]
@@ -38,7 +39,7 @@ impl Worker {
         let service = config.service.as_ref();
         let runtime =
             Runtime::new(&config.namespace, service, random, vm.spare_queues.clone()).into();
-        Self { vm, guards: Guards::new(&runtime, config).into(), runtime }
+        Self { guards: Guards::new(&runtime, &vm.body_budget, config).into(), vm, runtime }
     }
 
     pub fn end_callback(&self) {

@@ -12,7 +12,7 @@ use crate::{
         lookups::Lookups,
         tags::Tagger,
     },
-    runtime::Runtime,
+    runtime::{Budget, Outages, Runtime},
 };
 
 pub struct Guards {
@@ -28,11 +28,12 @@ pub struct Guards {
 }
 
 impl Guards {
-    pub fn new(runtime: &Rc<Runtime>, config: Config) -> Self {
+    pub fn new(runtime: &Rc<Runtime>, body_budget: &Budget, config: Config) -> Self {
+        let outages = Rc::new(Outages::new(runtime.clone()));
         Self {
-            tagger: Tagger::new(runtime.clone(), config.memory.registry.0),
-            limiter: Limiter::new(runtime.clone(), &config),
-            idempotency: Idempotency::new(runtime.clone(), &config),
+            tagger: Tagger::new(runtime.clone(), outages.clone(), &config),
+            limiter: Limiter::new(runtime.clone(), outages, &config),
+            idempotency: Idempotency::new(runtime.clone(), body_budget.clone(), &config),
             lookups: Lookups::new(runtime.clone(), &config),
             handover: Handover::new(&config.namespace),
             has_trusted_headers: config.idempotency.iter().any(idempotency::writes_trusted_headers),

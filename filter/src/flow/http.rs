@@ -85,7 +85,7 @@ impl<'f> HttpFlow<'f> {
 
         // The registry may keep the request waiting before it is known which guard wants its body.
         stream.copy_body(max_body_needed(config, &self.exchange.request));
-        let tags = self.read_tags().await;
+        let tags = self.read_tags().await?;
         let last = self.choose_last_guard(&tags);
         stream.copy_body(last.body_needed());
         self.charge_limits(&tags).await?;
@@ -108,10 +108,10 @@ impl<'f> HttpFlow<'f> {
     }
 
     /// Also shows the tags to the application and to access logs.
-    async fn read_tags(&mut self) -> Tags<'f> {
+    async fn read_tags(&mut self) -> Result<Tags<'f>, Refusal> {
         let (Guards { config, tagger, .. }, exchange) = (self.guards, &mut self.exchange);
         let mut tags = Tags::read(config, &exchange.request, exchange);
-        tagger.complete(config, &mut tags, exchange).await;
+        tagger.complete(config, &mut tags, exchange).await?;
         for (name, rule) in &config.tags {
             if let Some(header) = &rule.forward {
                 // A JWT claim or a query may hold a line break, which no header can.
@@ -123,7 +123,7 @@ impl<'f> HttpFlow<'f> {
         if let Some(http) = exchange.stream.http().filter(|_| !config.tags.is_empty()) {
             http.set_property("weir.tags", describe(tags.iter().map(|tag| tag.label())));
         }
-        tags
+        Ok(tags)
     }
 
     async fn charge_limits(&mut self, tags: &Tags<'_>) -> Result<(), Refusal> {

@@ -4,8 +4,10 @@ use std::{cell::RefCell, rc::Rc, time::Duration};
 
 use strum::IntoStaticStr;
 use weir_core::{
-    config::Config,
+    config::{Config, OnOutage},
     lru::Lru,
+    outage::Probe,
+    refusal::Refusal,
     tags::{
         Proxy, Tags,
         registry::{Device, Find},
@@ -15,7 +17,7 @@ use weir_core::{
 
 use crate::{
     host::clock,
-    runtime::{Outcome, Runtime},
+    runtime::{NoAnswer, Outages, Outcome, Runtime, Unanswered},
 };
 
 /// How long a registry entry is trusted, from when it was asked for.
@@ -55,38 +57,64 @@ struct Entry {
 
 pub struct Tagger {
     runtime: Rc<Runtime>,
+    outages: Rc<Outages>,
     devices: RefCell<Lru<Find, Entry>>,
+    /// A request that passed without its device's tags would be counted under another key.
+    enforces_limits: bool,
+    denies_in_outage: bool,
 }
 
 impl Tagger {
-    pub fn new(runtime: Rc<Runtime>, cache_bytes: usize) -> Self {
-        Self { runtime, devices: Lru::new(cache_bytes).into() }
+    pub fn new(runtime: Rc<Runtime>, outages: Rc<Outages>, config: &Config) -> Self {
+        Self {
+            runtime,
+            outages,
+            devices: Lru::new(config.memory.registry.0).into(),
+            enforces_limits: config.limits.iter().any(|limit| limit.enforce.of(1) > 0),
+            denies_in_outage: config.on_outage == OnOutage::Deny,
+        }
     }
 
-    pub async fn complete<'c>(&self, config: &'c Config, tags: &mut Tags<'c>, proxy: &impl Proxy) {
-        if let Some(question) = tags.registry_question(config)
-            && let Some(device) = self.find_device(question).await
-        {
-            tags.add_device(config, &device);
+    pub async fn complete<'c>(
+        &self,
+        config: &'c Config,
+        tags: &mut Tags<'c>,
+        proxy: &impl Proxy,
+    ) -> Result<(), Refusal> {
+        if let Some(question) = tags.registry_question(config) {
+            match self.find_device(question).await {
+                Ok(Some(device)) => tags.add_device(config, &device),
+                Ok(None) => {}
+                Err(NoAnswer::Unproven(cause)) if self.enforces_limits => return Err(cause.into()),
+                Err(_) if self.enforces_limits && self.denies_in_outage => {
+                    return Err(Unanswered::NotSent.into());
+                }
+                Err(_) => tags.do_without_registry(config),
+            }
         }
         tags.add_fallback_address(config, proxy);
         for name in config.tags.keys() {
             let found = tags.get(name).map_or(TagOutcome::Missing, |_| TagOutcome::Found);
             self.runtime.metrics.count(name, found);
         }
+        Ok(())
     }
 
-    async fn find_device(&self, question: Find) -> Option<Rc<Device>> {
+    /// `None` if the registry does not have it.
+    async fn find_device(&self, question: Find) -> Result<Option<Rc<Device>>, NoAnswer> {
         let count = |outcome: RegistryOutcome| self.runtime.metrics.count("devices", outcome);
         let (asked, cached) = (clock::now(), self.devices.borrow_mut().get(&question).cloned());
         if let Some(entry) = cached.as_ref().filter(|entry| asked < entry.fresh_until) {
             count(RegistryOutcome::Cached);
-            return entry.device.clone();
+            return Ok(entry.device.clone());
         }
-        let Ok(device) = self.runtime.ask(&question).await else {
-            // While the registry does not answer, an old entry is better than none.
-            count(RegistryOutcome::Unavailable);
-            return cached?.device;
+        let device = match self.outages.ask(&question, Probe::Registry).await {
+            Ok(device) => device,
+            Err(no_answer) => {
+                // While the registry does not answer, an old entry is better than none.
+                count(RegistryOutcome::Unavailable);
+                return cached.map(|entry| entry.device).ok_or(no_answer);
+            }
         };
         count(RegistryOutcome::Fetched);
         let heap_bytes = question.id().len() + device.as_ref().map_or(0, Device::heap_bytes);
@@ -94,6 +122,6 @@ impl Tagger {
         let device = device.map(Rc::new);
         let entry = Entry { device: device.clone(), fresh_until };
         self.devices.borrow_mut().insert(question, entry, heap_bytes);
-        device
+        Ok(device)
     }
 }

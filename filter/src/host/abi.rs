@@ -9,7 +9,7 @@ use weir_core::{
 
 pub type ContextId = u32;
 pub type CalloutId = u32;
-pub type CounterId = u32;
+pub type MetricId = u32;
 pub type QueueId = u32;
 
 /// A hostcall's status other than success, by its number in the ABI.
@@ -62,6 +62,12 @@ pub struct Callout {
     pub body: Vec<u8>,
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum MetricKind {
+    Counter,
+    Gauge,
+}
+
 /// A value in shared data.
 pub struct Versioned {
     pub value: Vec<u8>,
@@ -111,8 +117,8 @@ pub trait Host {
     fn enqueue(&self, queue: QueueId) -> Result<()>;
     fn dequeue(&self, queue: QueueId) -> Result<()>;
 
-    fn define_counter(&self, name: &str) -> Result<CounterId>;
-    fn add_to_counter(&self, counter: CounterId, amount: u64) -> Result<()>;
+    fn define_metric(&self, kind: MetricKind, name: &str) -> Result<MetricId>;
+    fn add_to_metric(&self, metric: MetricId, amount: i64) -> Result<()>;
 }
 
 /// The value of a call that is expected to succeed. A failure is logged, and gives `None`.

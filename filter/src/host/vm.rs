@@ -1,7 +1,7 @@
-//! What the host gives the VM as a whole: randomness, its environment, and counters.
+//! What the host gives the VM as a whole: randomness, its environment, and metrics.
 
 use super::{
-    abi::{CounterId, checked},
+    abi::{MetricId, MetricKind, checked},
     seam::host,
 };
 
@@ -16,10 +16,10 @@ pub fn environment_variable(name: &str) -> Option<String> {
     Some(value.trim().to_owned()).filter(|value| !value.is_empty())
 }
 
-pub fn define_counter(name: &str) -> Option<CounterId> {
-    checked("define a counter", host().define_counter(name))
+pub fn define_metric(kind: MetricKind, name: &str) -> Option<MetricId> {
+    checked("define a metric", host().define_metric(kind, name))
 }
 
-pub fn add_to_counter(counter: CounterId, amount: u64) {
-    checked("add to a counter", host().add_to_counter(counter, amount));
+pub fn add_to_metric(metric: MetricId, amount: i64) {
+    checked("add to a metric", host().add_to_metric(metric, amount));
 }

@@ -1,30 +1,64 @@
-//! Bounds what many holders keep between them.
+//! Bounds what many callers hold between them, and shares it fairly.
+//!
+//! New work may take only from the first half of a budget, and only while its caller would hold no
+//! more than is left of that half. So whoever holds most is refused first, and there is always room
+//! for one who holds nothing. The second half is kept for work that was already accepted.
 
-use std::{cell::Cell, rc::Rc};
+use std::{
+    cell::{Cell, RefCell},
+    rc::Rc,
+};
+
+use rustc_hash::FxHashMap;
+
+/// Stands for one caller. The default is everybody who is not yet known.
+pub type Holder = u64;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Need {
+    /// Refusing it loses nothing.
+    New,
+    Accepted,
+}
 
 /// Clones share one amount.
 #[derive(Clone, Debug)]
-pub struct Budget {
-    used: Rc<Cell<usize>>,
+pub struct Budget(Rc<Ledger>);
+
+#[derive(Debug)]
+struct Ledger {
     max: usize,
+    used: Cell<usize>,
+    /// Only those who hold something.
+    by_holder: RefCell<FxHashMap<Holder, usize>>,
 }
 
 impl Budget {
     pub fn new(max: usize) -> Self {
-        Self { used: Rc::default(), max }
+        Self(Ledger { max, used: Cell::new(0), by_holder: RefCell::default() }.into())
     }
 
     pub fn used(&self) -> usize {
-        self.used.get()
+        self.0.used.get()
+    }
+
+    pub fn has_room(&self, holder: Holder, need: Need, amount: usize) -> bool {
+        match need {
+            Need::Accepted => amount <= self.0.max - self.used(),
+            Need::New => {
+                let held = self.0.by_holder.borrow().get(&holder).copied().unwrap_or(0);
+                held.saturating_add(amount) <= (self.0.max / 2).saturating_sub(self.used())
+            }
+        }
     }
 
     /// A reservation of nothing yet.
-    pub fn reservation(&self) -> Reservation {
-        Reservation { budget: self.clone(), amount: 0 }
+    pub fn reservation(&self, holder: Holder, need: Need) -> Reservation {
+        Reservation { budget: self.clone(), holder, need, amount: 0 }
     }
 
-    pub fn reserve(&self, amount: usize) -> Option<Reservation> {
-        let mut reservation = self.reservation();
+    pub fn reserve(&self, holder: Holder, need: Need, amount: usize) -> Option<Reservation> {
+        let mut reservation = self.reservation(holder, need);
         reservation.grow(amount).then_some(reservation)
     }
 }
@@ -33,6 +67,8 @@ impl Budget {
 #[derive(Debug)]
 pub struct Reservation {
     budget: Budget,
+    holder: Holder,
+    need: Need,
     amount: usize,
 }
 
@@ -40,23 +76,62 @@ impl Reservation {
     /// Says whether the budget had room.
     #[must_use]
     pub fn grow(&mut self, amount: usize) -> bool {
-        let Budget { used, max } = &self.budget;
-        let has_room = amount <= max - used.get();
+        let has_room = self.budget.has_room(self.holder, self.need, amount);
         if has_room {
-            used.update(|used| used + amount);
-            self.amount += amount;
+            self.resize(self.amount + amount);
         }
         has_room
     }
 
     pub fn clear(&mut self) {
-        let amount = std::mem::take(&mut self.amount);
-        self.budget.used.update(|used| used - amount);
+        self.resize(0);
+    }
+
+    pub fn reassign(&mut self, holder: Holder, need: Need) {
+        let amount = self.amount;
+        self.clear();
+        (self.holder, self.need) = (holder, need);
+        self.resize(amount);
+    }
+
+    fn resize(&mut self, new: usize) {
+        let old = std::mem::replace(&mut self.amount, new);
+        if old == new {
+            return;
+        }
+        let Ledger { used, by_holder, .. } = &*self.budget.0;
+        used.update(|used| used - old + new);
+        let mut by_holder = by_holder.borrow_mut();
+        let held = by_holder.entry(self.holder).or_default();
+        *held = *held - old + new;
+        if *held == 0 {
+            by_holder.remove(&self.holder);
+        }
     }
 }
 
 impl Drop for Reservation {
     fn drop(&mut self) {
         self.clear();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::{Budget, Need};
+
+    #[test]
+    fn whoever_holds_most_is_refused_first_and_accepted_work_last() {
+        let budget = Budget::new(200);
+        let heavy = Vec::from_iter(std::iter::from_fn(|| budget.reserve(1, Need::New, 10)));
+        assert_eq!(budget.used(), 50);
+        let light = budget.reserve(2, Need::New, 10);
+        assert!(light.is_some() && !budget.has_room(1, Need::New, 1));
+
+        let answers = budget.reserve(1, Need::Accepted, 140);
+        assert!(answers.is_some() && !budget.has_room(3, Need::New, 1));
+        assert!(!budget.has_room(1, Need::Accepted, 1));
+        drop((heavy, light, answers));
+        assert!(budget.used() == 0 && budget.0.by_holder.borrow().is_empty());
     }
 }

@@ -4,6 +4,7 @@ use std::{
     cell::{Cell, OnceCell},
     fmt,
     ops::RangeInclusive,
+    pin::pin,
     rc::Rc,
     time::Duration,
 };
@@ -14,11 +15,18 @@ use weir_core::{
 };
 
 use super::{
-    backoff::Backoff, callouts::Callouts, executor::Executor, metrics::Metrics, queue::Unanswered,
-    service::Service, timers::Timers, warnings::Warnings,
+    backoff::Backoff,
+    callouts::Callouts,
+    executor::Executor,
+    metrics::{Gauge, Metrics},
+    queue::Unanswered,
+    service::Service,
+    timers::Timers,
+    warnings::Warnings,
 };
 use crate::host::{
     context,
+    shared::TimedLock,
     undocumented::{RootWaker, SpareQueues},
 };
 
@@ -36,6 +44,8 @@ pub struct Runtime {
     pub metrics: Rc<Metrics>,
     pub service: Option<Rc<Service>>,
     warnings: Rc<Warnings>,
+    /// Tells whoever stops Envoy when no work would be lost.
+    pending: Gauge,
     last_token: Cell<u128>,
 
     /// Made on first use, because a VM that only checks the config must leave nothing behind.
@@ -65,6 +75,7 @@ impl Runtime {
             callouts,
             metrics,
             warnings,
+            pending: Gauge::new("weir_pending"),
             last_token: Cell::new(random),
             root_waker: OnceCell::new(),
             spare_queues,
@@ -79,6 +90,18 @@ impl Runtime {
 
     pub fn backoff(&self, pauses: RangeInclusive<Duration>, timeout: Duration) -> Backoff<'_> {
         Backoff::new(&self.timers, pauses, timeout)
+    }
+
+    /// Keeps a lock held, for other workers to see, for as long as `work` takes.
+    pub async fn holding<T>(&self, lock: &TimedLock, work: impl Future<Output = T>) -> T {
+        const TERM: Duration = Duration::from_secs(1);
+        let mut work = pin!(work);
+        loop {
+            lock.hold_for(TERM);
+            if let Ok(output) = self.timers.timeout(TERM / 4, &mut work).await {
+                return output;
+            }
+        }
     }
 
     /// Logs at most once in ten seconds on each topic.
@@ -129,7 +152,12 @@ impl Runtime {
             context::set_tick_period(None);
         }
         self.timers.wake_due();
+        self.flush_metrics();
+    }
+
+    pub fn flush_metrics(&self) {
         self.metrics.flush();
+        self.pending.report(self.executor.task_count());
     }
 
     fn has_work(&self) -> bool {
@@ -140,6 +168,9 @@ impl Runtime {
 
     /// Work counts too, because a wake no longer reaches a VM that is being replaced.
     fn needs_ticks(&self) -> bool {
-        !self.timers.is_empty() || self.metrics.is_dirty() || self.has_work()
+        !self.timers.is_empty()
+            || self.metrics.is_dirty()
+            || self.has_work()
+            || self.pending.reported() != self.executor.task_count()
     }
 }

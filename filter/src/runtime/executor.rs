@@ -84,8 +84,8 @@ impl Executor {
         self.ready.lock().is_ok_and(|ready| !ready.is_empty())
     }
 
-    pub fn is_idle(&self) -> bool {
-        self.tasks.borrow().is_empty()
+    pub fn task_count(&self) -> usize {
+        self.tasks.borrow().len()
     }
 
     /// Tasks hold the runtime that holds them, so it is freed only after this.

@@ -4,11 +4,14 @@
 //! `weir_FAMILY__RULE__OUTCOME`.
 
 use std::{
-    cell::{Cell, RefCell},
+    cell::{Cell, OnceCell, RefCell},
     collections::BTreeMap,
 };
 
-use crate::host::{abi::CounterId, vm};
+use crate::host::{
+    abi::{MetricId, MetricKind},
+    vm,
+};
 
 /// An enum of the things that one family of counters counts. Each converts to its name.
 pub trait Outcome: Into<&'static str> {
@@ -18,8 +21,8 @@ pub trait Outcome: Into<&'static str> {
 struct Counter {
     family: &'static str,
     outcome: &'static str,
-    id: Option<CounterId>,
-    unflushed: u64,
+    id: Option<MetricId>,
+    unflushed: i64,
 }
 
 #[derive(Default)]
@@ -39,7 +42,7 @@ impl Metrics {
         self.add(O::FAMILY, rule, outcome.into(), 0);
     }
 
-    fn add(&self, family: &'static str, rule: &str, outcome: &'static str, amount: u64) {
+    fn add(&self, family: &'static str, rule: &str, outcome: &'static str, amount: i64) {
         self.dirty.set(true);
         let mut by_rule = self.by_rule.borrow_mut();
         let is_it = |counter: &&mut Counter| counter.outcome == outcome && counter.family == family;
@@ -47,7 +50,8 @@ impl Metrics {
             counter.unflushed += amount;
             return;
         }
-        let id = vm::define_counter(&format!("weir_{family}__{rule}__{outcome}"));
+        let id =
+            vm::define_metric(MetricKind::Counter, &format!("weir_{family}__{rule}__{outcome}"));
         let counter = Counter { family, outcome, id, unflushed: amount };
         by_rule.entry(rule.to_owned()).or_default().push(counter);
     }
@@ -56,14 +60,39 @@ impl Metrics {
         self.dirty.get()
     }
 
-    pub fn flush(&self) {
+    pub(super) fn flush(&self) {
         if !self.dirty.take() {
             return;
         }
         for counter in self.by_rule.borrow_mut().values_mut().flatten() {
             if let (Some(id), amount @ 1..) = (counter.id, std::mem::take(&mut counter.unflushed)) {
-                vm::add_to_counter(id, amount);
+                vm::add_to_metric(id, amount);
             }
+        }
+    }
+}
+
+/// This worker's part of a gauge that all workers add to.
+pub(super) struct Gauge {
+    name: &'static str,
+    id: OnceCell<Option<MetricId>>,
+    reported: Cell<usize>,
+}
+
+impl Gauge {
+    pub fn new(name: &'static str) -> Self {
+        Self { name, id: OnceCell::new(), reported: Cell::new(0) }
+    }
+
+    pub fn reported(&self) -> usize {
+        self.reported.get()
+    }
+
+    pub fn report(&self, value: usize) {
+        let change = value as i64 - self.reported.replace(value) as i64;
+        if change != 0 {
+            let id = self.id.get_or_init(|| vm::define_metric(MetricKind::Gauge, self.name));
+            id.iter().for_each(|&id| vm::add_to_metric(id, change));
         }
     }
 }

@@ -6,13 +6,15 @@ mod callouts;
 mod event_loop;
 mod executor;
 mod metrics;
+mod outages;
 mod queue;
 mod service;
 mod timers;
 mod warnings;
 
-pub use budget::{Budget, Reservation};
+pub use budget::{Budget, Holder, Need, Reservation};
 pub use callouts::CalloutError;
 pub use event_loop::Runtime;
 pub use metrics::Outcome;
+pub use outages::{NoAnswer, Outages};
 pub use queue::Unanswered;

@@ -15,7 +15,6 @@ use weir_core::{
 
 use crate::host::clock;
 
-const MAX_IN_FLIGHT: usize = 2;
 const MAX_QUEUED_OPERATIONS: usize = 16_384;
 const MAX_QUEUED_BYTES: usize = 32 << 20;
 const BATCH_BYTES: usize = 1 << 20;
@@ -64,7 +63,7 @@ impl Queue {
     }
 
     pub fn push(&mut self, operation: Vec<u8>, waiter: Waiter) -> Result<(), Unanswered> {
-        if !self.breaker.admit(clock::now()) {
+        if self.lane.has_breaker && !self.breaker.admit(clock::now()) {
             return Err(Unanswered::NotSent);
         }
         if self.waiting.len() >= MAX_QUEUED_OPERATIONS || self.bytes >= MAX_QUEUED_BYTES {
@@ -75,11 +74,12 @@ impl Queue {
         Ok(())
     }
 
-    /// A batch joins another in flight only once it is as large. Otherwise a busy lane would spend
+    /// A batch takes the last place in flight only once it is as large as the one before. Otherwise a busy lane would spend
     /// every second callout on the few operations that came first.
     pub fn can_send(&self) -> bool {
-        let enough = if self.in_flight == 0 { 1 } else { self.last_batch_size };
-        self.waiting.len() >= enough && self.in_flight < MAX_IN_FLIGHT
+        let is_last_place = self.in_flight + 1 == self.lane.max_in_flight;
+        let enough = if is_last_place { self.last_batch_size.max(1) } else { 1 };
+        self.waiting.len() >= enough && self.in_flight < self.lane.max_in_flight
     }
 
     /// Appends a batch to `body`, and sheds what has already waited a whole timeout. Unless the
@@ -107,7 +107,7 @@ impl Queue {
     pub fn finish_batch(&mut self, answered: bool) {
         self.in_flight -= 1;
         self.breaker.record(answered, clock::now());
-        if self.breaker.is_open() {
+        if self.lane.has_breaker && self.breaker.is_open() {
             self.bytes = 0;
             for Queued { waiter, .. } in self.waiting.drain(..) {
                 drop(waiter.send(Err(Unanswered::NotSent)));

@@ -1,16 +1,22 @@
 //! Asks `weir serve`, in batches.
 //!
 //! A callout for each request would cost more than all the rest of the filter. So each operation
-//! joins the queue of its lane. A batch is never sent twice.
+//! joins the queue of its lane. A batch that may have been applied is never sent again.
 
-use std::{cell::RefCell, fmt, rc::Rc, time::Duration};
+use std::{
+    cell::{Cell, RefCell},
+    fmt,
+    rc::Rc,
+    time::Duration,
+};
 
 use futures_channel::oneshot;
 use strum::IntoStaticStr;
 use weir_core::{
     config::{self, Name},
     http::{Answer, Headers},
-    time,
+    idempotency::Delivery,
+    time::{self, Instant},
     wire::{self, Frame, Lane, Operation, WireError},
 };
 
@@ -23,8 +29,8 @@ use super::{
 };
 use crate::host::{abi::Callout, clock, vm};
 
-/// The least timeout of a lane that no request waits on.
-const BACKGROUND_TIMEOUT: Duration = Duration::from_secs(5);
+/// A batch that no replica accepted is sent again, and the load balancer picks anew.
+const MAX_ATTEMPTS: usize = 5;
 /// How long an operation is sent again while replies have no room for it.
 const ASK_AGAIN_FOR: Duration = Duration::from_secs(1);
 
@@ -45,6 +51,8 @@ pub struct Service {
     pub timeout: Duration,
     /// Opens this namespace at the service.
     pub token: Option<String>,
+    /// When a batch of any lane was last answered.
+    pub(super) last_answered: Cell<Instant>,
     queues: RefCell<Vec<Queue>>,
     callouts: Rc<Callouts>,
     metrics: Rc<Metrics>,
@@ -64,6 +72,7 @@ impl Service {
             cluster: settings.cluster.clone(),
             timeout: settings.timeout.duration(),
             token: vm::environment_variable(&settings.token_env),
+            last_answered: Cell::default(),
             queues: RefCell::default(),
             callouts,
             metrics,
@@ -116,7 +125,7 @@ impl Service {
     }
 
     async fn send_batch(self: Rc<Self>, lane: Lane, body: Vec<u8>, waiters: Vec<Waiter>) {
-        let reply = self.callouts.call(self.callout(lane, body).into()).await;
+        let reply = self.call(self.callout(lane, body).into()).await;
         let frames = match &reply {
             Ok(Answer { status: 200, body, .. }) => {
                 wire::split_reply(body, waiters.len()).map_err(BatchError::Unreadable)
@@ -128,6 +137,7 @@ impl Service {
         self.with_queue(lane, |queue| queue.finish_batch(frames.is_ok()));
         match frames {
             Ok(frames) => {
+                self.last_answered.set(clock::now());
                 self.metrics.count(lane.kind(), BatchOutcome::Answered);
                 let pairs = waiters.into_iter().zip(frames);
                 pairs.for_each(|(waiter, frame)| drop(waiter.send(Ok(frame.to_vec()))));
@@ -140,6 +150,20 @@ impl Service {
                 waiters.into_iter().for_each(|waiter| drop(waiter.send(Err(error.cause()))));
             }
         }
+    }
+
+    async fn call(&self, callout: Rc<Callout>) -> Result<Answer, CalloutError> {
+        let deadline = clock::now() + callout.timeout;
+        for _ in 0..MAX_ATTEMPTS {
+            let mut reply = self.callouts.call(callout.clone()).await?;
+            if reply.status != 503 || Delivery::of_detached(&mut reply) != Delivery::NeverSent {
+                return Ok(reply);
+            }
+            if clock::now() >= deadline {
+                break;
+            }
+        }
+        Err(CalloutError::NotSent)
     }
 
     fn callout(&self, lane: Lane, body: Vec<u8>) -> Callout {
@@ -156,7 +180,7 @@ impl Service {
     }
 
     fn timeout_of(&self, lane: Lane) -> Duration {
-        if lane.is_background { self.timeout.max(BACKGROUND_TIMEOUT) } else { self.timeout }
+        self.timeout.max(lane.min_timeout)
     }
 
     fn with_queue<T>(&self, lane: Lane, act: impl FnOnce(&mut Queue) -> T) -> T {
@@ -179,6 +203,7 @@ impl BatchError<'_> {
     fn cause(&self) -> Unanswered {
         match self {
             Self::NotSent { .. } => Unanswered::NotSent,
+            Self::Refused(Answer { status: 429, .. }) => Unanswered::Overloaded,
             Self::Reset | Self::Refused(_) | Self::Unreadable(_) => Unanswered::Failed,
         }
     }

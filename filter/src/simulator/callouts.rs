@@ -11,7 +11,7 @@ use super::{
     history::CallId,
     router::{Fate, NOT_CONNECTED, RESET, TIMED_OUT},
     service::Store,
-    world::{WorkerId, World},
+    world::{LostReplica, WorkerId, World},
 };
 use crate::host::{
     abi::{Callout, CalloutId, ContextId},
@@ -26,6 +26,7 @@ struct InFlight {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Trouble {
+    NotConnected,
     Lost,
     /// It reaches the service long after the filter has given up.
     Late,
@@ -71,10 +72,14 @@ impl World {
 
     fn ask_service(&mut self, in_flight: InFlight, Callout { headers, body, .. }: Callout) {
         let path = headers.text(":path").unwrap().to_owned();
-        let trouble = if self.now.get() < self.silent_until {
-            Some(Trouble::Lost)
-        } else {
-            self.rng.choice(TROUBLES).filter(|_| self.chance(self.scenario.faults.service))
+        // The load balancer takes the two replicas in turn.
+        self.workers[in_flight.worker].batches_sent += 1;
+        let is_second = self.workers[in_flight.worker].batches_sent.is_multiple_of(2);
+        let trouble = match self.lost_replica.filter(|_| is_second) {
+            _ if self.now.get() < self.silent_until => Some(Trouble::Lost),
+            Some(LostReplica::Frozen) => Some(Trouble::Lost),
+            Some(LostReplica::Killed) => Some(Trouble::NotConnected),
+            None => self.rng.choice(TROUBLES).filter(|_| self.chance(self.scenario.faults.service)),
         };
         self.note(format_args!("worker {} sends {path}: {trouble:?}", in_flight.worker));
         if trouble.is_some() {
@@ -85,6 +90,11 @@ impl World {
         });
         let store = match trouble {
             Some(Trouble::Lost) => return,
+            Some(Trouble::NotConnected) => {
+                let refused =
+                    Answer::new(503, Headers::default(), b"remote connection failure".into());
+                return self.reply_after(in_flight, there, Some(refused), |_| {});
+            }
             Some(Trouble::Store(store)) => store,
             _ => Store::Answers,
         };

@@ -49,7 +49,7 @@ impl World {
         }
     }
 
-    /// With no more faults, each key is retried and each item is read.
+    /// With no more faults, each key is retried, each item is read, and each user sends a reading.
     pub fn plan_final_requests(&mut self) {
         self.scenario.faults = Default::default();
         let mut last = BTreeMap::new();
@@ -59,6 +59,7 @@ impl World {
                     let chosen = last.entry((call.request.user, key)).or_insert(call);
                     *chosen = if call.runs.is_empty() { *chosen } else { call };
                 }
+                Ask::Reading => drop(last.insert((call.request.user, u8::MAX), call)),
                 Ask::GetItem { id, .. } => drop(last.insert(("", id), call)),
                 _ => {}
             }

@@ -70,6 +70,8 @@ pub struct History {
     pub commits: Vec<(u8, Time)>,
     /// The Envoy processes that the service has failed, or that were too busy to hear it.
     pub cut_off: BTreeSet<usize>,
+    /// Those for which it has been down, and not merely slow or short of a replica.
+    pub in_outage: BTreeSet<usize>,
     pub has_crashed: bool,
     pub has_stalled: bool,
 }

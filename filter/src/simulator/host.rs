@@ -18,8 +18,8 @@ use weir_core::{
 
 use super::history::Time;
 use crate::host::abi::{
-    Callout, CalloutId, ContextId, CounterId, Host, LocalReply, Map, Message, QueueId, Result,
-    Side, Status, Versioned,
+    Callout, CalloutId, ContextId, Host, LocalReply, Map, Message, MetricId, MetricKind, QueueId,
+    Result, Side, Status, Versioned,
 };
 
 /// What the workers of one Envoy share.
@@ -33,7 +33,7 @@ pub struct Process {
     pub unreachable: RefCell<BTreeSet<&'static str>>,
     pub rng: RefCell<Rng>,
     pub shared_data: RefCell<BTreeMap<String, (Vec<u8>, u32)>>,
-    pub counters: RefCell<Vec<(String, u64)>>,
+    pub counters: RefCell<Vec<(String, i64)>>,
 }
 
 pub enum Effect {
@@ -295,13 +295,13 @@ impl Host for SimulatedHost {
         Ok(())
     }
 
-    fn define_counter(&self, name: &str) -> Result<CounterId> {
+    fn define_metric(&self, _: MetricKind, name: &str) -> Result<MetricId> {
         let mut counters = self.process.counters.borrow_mut();
         counters.push((name.into(), 0));
-        Ok(counters.len() as CounterId - 1)
+        Ok(counters.len() as MetricId - 1)
     }
 
-    fn add_to_counter(&self, counter: CounterId, amount: u64) -> Result<()> {
+    fn add_to_metric(&self, counter: MetricId, amount: i64) -> Result<()> {
         self.process.counters.borrow_mut()[counter as usize].1 += amount;
         Ok(())
     }

@@ -12,7 +12,7 @@ use super::{
 };
 
 /// `detach.timeout`, with the waits before it and the longest stalls.
-const LONGEST_HOLD: Duration = Duration::from_secs(35);
+const LONGEST_HOLD: Duration = Duration::from_secs(45);
 
 pub fn check(world: &World, had_hang_ups: bool) {
     every_request_ends_whole(world);
@@ -31,10 +31,10 @@ fn limits_are_never_exceeded(world: &World, had_hang_ups: bool) {
         let own = readings().filter(|call| user.is_none_or(|user| call.request.user == user));
         own.filter(|call| call.verdict == "forwarded" || !call.runs.is_empty()).count()
     };
-    // A proxy that cannot reach the store may count for itself.
+    // Only a proxy for which the store was really down may count for itself.
     let counters = match (filter.has_service, filter.falls_back) {
         (false, _) => world.processes.len(),
-        (true, true) => 1 + history.cut_off.len(),
+        (true, true) => 1 + history.in_outage.len(),
         (true, false) => 1,
     };
     assert!(admitted(None) <= MAX_READINGS * counters, "promise 1: over the shared limit");
@@ -43,6 +43,16 @@ fn limits_are_never_exceeded(world: &World, had_hang_ups: bool) {
             admitted(Some(user)) <= MAX_READINGS_PER_USER * counters,
             "promise 1: {user} is over"
         );
+    }
+
+    // One Envoy knows all that it has admitted, and afterwards so does the store.
+    let is_exact = world.processes.len() == 1 && !history.has_stalled;
+    for user in USERS.into_iter().filter(|_| filter.has_service && !history.has_crashed) {
+        let before = readings().filter(|call| !call.is_final && call.request.user == user);
+        let before = before.filter(|call| call.verdict == "forwarded").count();
+        let allowed =
+            if is_exact { MAX_READINGS_PER_USER } else { before.max(MAX_READINGS_PER_USER) };
+        assert!(admitted(Some(user)) <= allowed, "promise 1: an outage refilled {user}'s quota");
     }
 
     // Unless an admission was lost, a refusal means that admitted requests had used a limit up.
@@ -133,6 +143,11 @@ fn every_request_ends_whole(world: &World) {
         if matches!(&*call.verdict, "cached" | "replayed") {
             assert!(answer.status < 300, "a stored answer was reworded: {call:?}");
         }
+    }
+    for process in world.processes.iter().filter(|_| !world.history.has_crashed) {
+        let metrics = process.counters.borrow();
+        let pending = metrics.iter().filter(|(name, _)| name == "weir_pending");
+        assert_eq!(pending.map(|(_, count)| count).sum::<i64>(), 0, "the gauge never falls");
     }
     for worker in world.workers.iter().filter(|worker| !worker.has_crashed) {
         assert_eq!(worker.roots.len(), 1, "an old config's root context never ends");

@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, rc::Rc, time::Duration};
 use super::{
     history::Ending,
     host::{Effect, Process, SimulatedHost},
-    world::{RootContext, Worker, WorkerId, World},
+    world::{LostReplica, RootContext, Worker, WorkerId, World},
 };
 use crate::{
     entry::{Root, Vm},
@@ -35,6 +35,7 @@ impl World {
                 current_root: 0,
                 last_context: 0,
                 callouts: BTreeMap::new(),
+                batches_sent: 0,
                 stalled_until: Duration::ZERO,
                 has_crashed: false,
             });
@@ -52,8 +53,10 @@ impl World {
     /// Plans the faults that are not tied to one request.
     pub fn plan_mishaps(&mut self, during: u64) {
         let faults = &self.scenario.faults;
-        let kinds: [(bool, fn(&mut Self)); 6] = [
+        let kinds: [(bool, fn(&mut Self)); 8] = [
             (faults.outages, Self::begin_outage),
+            (faults.loses_a_replica, Self::lose_replica),
+            (faults.floods, Self::flood),
             (faults.stalls, Self::stall),
             (faults.config_swaps, Self::swap_config),
             (faults.clock_steps, Self::step_clock),
@@ -74,16 +77,36 @@ impl World {
         let Some(cluster) = self.rng.choice([None, Some("weir"), Some("detach")]).flatten() else {
             self.note(format_args!("the service is silent for {length:?}"));
             self.silent_until = self.now.get() + length;
+            // A process that starts later is in it too.
+            self.history.in_outage.extend(0..self.processes.len() + 3);
             return;
         };
         self.note(format_args!("process {} loses {cluster} for {length:?}", process.id));
         self.history.cut_off.insert(process.id);
+        self.history.in_outage.insert(process.id);
         process.unreachable.borrow_mut().insert(cluster);
         self.after(length, move |_| process.unreachable.borrow_mut().retain(|it| *it != cluster));
     }
 
+    fn lose_replica(&mut self) {
+        self.lost_replica = self.rng.choice([LostReplica::Killed, LostReplica::Frozen]);
+        self.after(Duration::from_secs(8), |world| world.lost_replica = None);
+    }
+
+    fn flood(&mut self) {
+        let (turn, worker) = (self.millis(300..2500), self.any_worker());
+        for number in 0..(8000 / turn.as_millis() as u32) {
+            let start = (turn + Duration::from_millis(2)) * number;
+            self.after(start, move |world| world.stall_for(worker, turn));
+        }
+    }
+
     fn stall(&mut self) {
         let (length, worker) = (self.millis(10..2000), self.any_worker());
+        self.stall_for(worker, length);
+    }
+
+    fn stall_for(&mut self, worker: WorkerId, length: Duration) {
         self.note(format_args!("worker {worker} stalls for {length:?}"));
         self.workers[worker].stalled_until = self.now.get() + length;
         self.history.has_stalled = true;

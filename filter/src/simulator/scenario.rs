@@ -42,6 +42,10 @@ pub struct Faults {
     pub slow_clients: f32,
     pub backend: f32,
     pub outages: bool,
+    /// One of two replicas dies or freezes, and no Envoy ejects it.
+    pub loses_a_replica: bool,
+    /// A worker is so busy that each turn of its loop outlasts a callout.
+    pub floods: bool,
     pub stalls: bool,
     pub config_swaps: bool,
     pub clock_steps: bool,
@@ -72,6 +76,8 @@ impl Scenario {
             slow_clients,
             backend,
             outages: chance(0.2),
+            loses_a_replica: chance(0.15),
+            floods: chance(0.1),
             stalls: chance(0.2),
             config_swaps: chance(0.3),
             clock_steps: chance(0.2),

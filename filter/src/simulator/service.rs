@@ -8,11 +8,12 @@ use std::{
 use weir_core::{
     digest::ShortDigest,
     idempotency::{Claim, Decision, Outcome, Owner, Record, Settle, State},
-    limits::{self, Charges, Counter, Verdicts},
+    limits::{self, Charges, Counter, Debt, Verdicts},
     lookups::{
         CacheRead, CacheWrite, Cached, Check, Fill, Pages, PagesReply, Presence,
         bloom::{Bloom, Layout},
     },
+    outage::Probe,
     tags::registry::{Device, Find},
     time::micros,
     wire::{self, Frame, Operation},
@@ -90,6 +91,8 @@ impl Service {
         (self.now, history) = world;
         match path {
             Charges::PATH => each(batch, store, |charges| self.charge(charges)),
+            Debt::PATH => each(batch, store, |debt| self.repay(debt)),
+            Probe::PATH => each(batch, store, |_: Probe| {}),
             Find::PATH => each(batch, store, find_device),
             Claim::PATH => each(batch, store, |claim| self.claim(claim)),
             Settle::PATH => each(batch, store, |settle| self.settle(settle)),
@@ -118,6 +121,13 @@ impl Service {
             }
         }
         verdicts
+    }
+
+    fn repay(&mut self, Debt(charge): Debt) {
+        let (terms, now) = (charge.quota.terms(), micros(self.now));
+        let mut counter = Counter::at(self.counters.remove(&charge.key), terms, now);
+        counter.take(terms, charge.cost, now);
+        self.counters.insert(charge.key, counter);
     }
 
     fn claim(&mut self, claim: Claim) -> Decision {

@@ -11,8 +11,9 @@ use std::{
 use super::{promises, world::World};
 
 /// A run that reached none of these would prove nothing about it.
-const MUST_BE_REACHED: [&str; 27] = [
+const MUST_BE_REACHED: [&str; 28] = [
     "bloom__items__loaded",
+    "callout__debts__answered",
     "idempotency__orders__body_timeout",
     "idempotency__orders__body_too_large",
     "idempotency__orders__lost",

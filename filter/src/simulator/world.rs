@@ -40,6 +40,8 @@ pub struct World {
     pub service: Service,
     /// Until then the service answers nothing.
     pub silent_until: Time,
+    /// What becomes of every second batch.
+    pub lost_replica: Option<LostReplica>,
     pub processes: Vec<Rc<Process>>,
     pub workers: Vec<Worker>,
     pub streams: Vec<HttpStream>,
@@ -48,6 +50,12 @@ pub struct World {
     pub trace: Option<Vec<String>>,
     agenda: BTreeMap<(Time, u64), Happening>,
     planned: u64,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum LostReplica {
+    Killed,
+    Frozen,
 }
 
 pub struct Worker {
@@ -59,6 +67,7 @@ pub struct Worker {
     pub last_context: ContextId,
     /// The root that started each callout that is in flight.
     pub callouts: BTreeMap<CalloutId, ContextId>,
+    pub batches_sent: usize,
     pub stalled_until: Time,
     pub has_crashed: bool,
 }
@@ -133,6 +142,7 @@ impl World {
             history: History::default(),
             service: Service::new(),
             silent_until: Time::ZERO,
+            lost_replica: None,
             processes: Vec::new(),
             workers: Vec::new(),
             streams: Vec::new(),

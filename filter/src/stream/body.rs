@@ -2,7 +2,7 @@
 
 use weir_core::http::Headers;
 
-use crate::runtime::{Budget, Reservation};
+use crate::runtime::{Budget, Holder, Need, Reservation};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Overflow {
@@ -15,7 +15,7 @@ pub struct Body {
     /// `None` while nobody wants a copy.
     pub(super) limit: Option<usize>,
     bytes: Vec<u8>,
-    reservation: Reservation,
+    pub(super) reservation: Reservation,
     pub overflow: Option<Overflow>,
     pub trailers: Headers,
     /// Of all that has passed, copied or not.
@@ -30,7 +30,7 @@ impl Body {
         Self {
             limit: None,
             bytes: Vec::new(),
-            reservation: budget.reservation(),
+            reservation: budget.reservation(Holder::default(), Need::New),
             overflow: None,
             trailers: Headers::default(),
             length: 0,

@@ -5,7 +5,10 @@ use std::cell::RefMut;
 use weir_core::http::{Answer, Headers};
 
 use super::{body::Body, exact::Exact, handle::Stream, request_state::Gate};
-use crate::host::{abi::Side, http::Http};
+use crate::{
+    host::{abi::Side, http::Http},
+    runtime::{Holder, Need},
+};
 
 impl Stream {
     /// Whether the request still waits for its verdict.
@@ -31,6 +34,13 @@ impl Stream {
     /// `await`, or Envoy holds the body back.
     pub fn copy_body(&self, limit: Option<usize>) {
         self.body().limit = limit;
+    }
+
+    /// Counts the copies of both bodies against one caller, and the answer's as accepted work.
+    pub fn assign_to(&self, caller: Holder) {
+        let state = &mut *self.state.borrow_mut();
+        state.request.body.reservation.reassign(caller, Need::New);
+        state.response.body.reservation.reassign(caller, Need::Accepted);
     }
 
     pub fn body(&self) -> RefMut<'_, Body> {

@@ -4,13 +4,17 @@ use std::time::Duration;
 
 use crate::time::Instant;
 
+/// Both must be reached, because one dead replica among several can fail a few calls in a row.
 const FAILURES_TO_OPEN: u32 = 3;
+const FAILING_TO_OPEN: Duration = Duration::from_secs(1);
 const TRIAL_EVERY: Duration = Duration::from_millis(500);
 
 #[derive(Debug, Default)]
 pub struct Breaker {
     failures: u32,
+    first_failure: Instant,
     last_trial: Instant,
+    is_open: bool,
 }
 
 impl Breaker {
@@ -28,11 +32,16 @@ impl Breaker {
 
     pub fn record(&mut self, answered: bool, now: Instant) {
         self.failures = if answered { 0 } else { self.failures.saturating_add(1) };
+        if self.failures == 1 {
+            self.first_failure = now;
+        }
+        self.is_open =
+            self.failures >= FAILURES_TO_OPEN && now >= self.first_failure + FAILING_TO_OPEN;
         self.last_trial = now;
     }
 
     pub fn is_open(&self) -> bool {
-        self.failures >= FAILURES_TO_OPEN
+        self.is_open
     }
 
     /// Whether the latest call went unanswered.
@@ -48,10 +57,12 @@ mod tests {
     #[test]
     fn an_open_breaker_admits_one_trial_and_closes_on_an_answer() {
         let (mut breaker, start) = (Breaker::default(), Instant::default());
-        for _ in 0..FAILURES_TO_OPEN {
+        for _ in 0..10 {
             assert!(breaker.admit(start));
             breaker.record(false, start);
         }
+        let start = start + FAILING_TO_OPEN;
+        breaker.record(false, start);
         let due = start + TRIAL_EVERY;
         assert!(!breaker.admit(start + (TRIAL_EVERY - Duration::from_micros(1))));
         assert!(breaker.admit(due));

@@ -17,7 +17,10 @@ use crate::{
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Probe {
     /// The counters in one shard, and with `wide` those in none. In a Cluster each has its own slot.
-    Limits { shard: Option<u8>, wide: bool },
+    Limits {
+        shard: Option<u8>,
+        wide: bool,
+    },
     Registry,
 }
 
@@ -38,6 +41,8 @@ impl Operation for Probe {
     const PATH: &'static str = "/v1/batch/probes";
 
     fn lane(&self) -> Lane {
-        Lane::to(Self::PATH).with_small_replies()
+        // Many at once, so that one frozen replica cannot hold them all.
+        let lane = Lane::to(Self::PATH).with_small_replies().without_breaker();
+        Lane { min_timeout: Duration::from_secs(2), max_in_flight: 64, ..lane }
     }
 }

@@ -4,6 +4,8 @@
 //! back to back. A reply is a version byte and one frame for each operation, in order. All of it
 //! is [postcard](https://postcard.jamesmunns.com).
 
+use std::time::Duration;
+
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use serde_bytes::{ByteBuf, Bytes};
 
@@ -27,6 +29,8 @@ pub trait Operation: Serialize + DeserializeOwned {
     type Reply: Serialize + DeserializeOwned;
     /// Where the service takes batches of this operation.
     const PATH: &'static str;
+    /// Whether it only reads, and so may be sent again after it may have been applied.
+    const IS_READ: bool = false;
 
     fn lane(&self) -> Lane {
         Lane::to(Self::PATH)
@@ -38,8 +42,12 @@ pub trait Operation: Serialize + DeserializeOwned {
 pub struct Lane {
     /// Tells apart the lanes of one path.
     pub number: u8,
-    /// No request waits for it, so it has a longer timeout.
-    pub is_background: bool,
+    /// It waits at least this long for a reply, whatever `service.timeout` says.
+    pub min_timeout: Duration,
+    pub max_in_flight: usize,
+    /// Whether it stops sending while the service does not answer it. Lanes whose callers
+    /// send probes learn that from those.
+    pub has_breaker: bool,
     pub max_operations: usize,
     pub path: &'static str,
 }
@@ -47,7 +55,8 @@ pub struct Lane {
 impl Lane {
     /// For operations whose replies can be large.
     pub const fn to(path: &'static str) -> Self {
-        Self { number: 0, is_background: false, max_operations: 128, path }
+        let (min_timeout, max_in_flight) = (Duration::ZERO, 2);
+        Self { number: 0, min_timeout, max_in_flight, has_breaker: true, max_operations: 128, path }
     }
 
     #[must_use]
@@ -55,9 +64,15 @@ impl Lane {
         Self { max_operations: MAX_OPERATIONS, ..self }
     }
 
+    /// For operations that no request waits on.
     #[must_use]
     pub const fn in_background(self) -> Self {
-        Self { is_background: true, ..self }
+        Self { min_timeout: Duration::from_secs(5), ..self }
+    }
+
+    #[must_use]
+    pub const fn without_breaker(self) -> Self {
+        Self { has_breaker: false, ..self }
     }
 
     /// The operation's name in metrics.

@@ -12,10 +12,10 @@ use weir_core::{
     tags::Proxy,
 };
 
-use super::outcome::KeyOutcome;
+use super::{outcome::KeyOutcome, unread::UnreadAnswers};
 use crate::{
     host::{abi::Callout, clock, vm},
-    runtime::{CalloutError, Runtime},
+    runtime::{CalloutError, Holder, Runtime},
     stream::{Ending, Exchange, Verdict},
 };
 
@@ -40,6 +40,7 @@ enum Target {
 pub struct Detacher {
     runtime: Rc<Runtime>,
     target: Target,
+    unread: UnreadAnswers,
 }
 
 impl Detacher {
@@ -49,15 +50,24 @@ impl Detacher {
             Some(carried::TARGET_APPLICATION) => Target::Application,
             _ => Target::Unstated,
         };
-        Self { runtime, target }
+        Self { runtime, target, unread: UnreadAnswers::default() }
     }
 
     /// `None` if the request was not sent, and should be routed as usual.
-    pub async fn send(&self, exchange: &Exchange<'_>, rule: &IdempotencyRule) -> Option<Ending> {
+    pub async fn send(
+        &self,
+        exchange: &Exchange<'_>,
+        rule: &IdempotencyRule,
+        caller: Holder,
+    ) -> Option<Ending> {
         let stream = exchange.stream;
         // A callout's reply is buffered whole, which a gRPC stream could not bear.
         let detach =
             rule.detach.as_ref().filter(|_| !exchange.request.is_grpc() && stream.is_held())?;
+        if !self.unread.has_room_for(caller) {
+            self.report(rule, "its caller has had too many answers over `max_answer`");
+            return None;
+        }
         let headers =
             self.headers(exchange, detach).inspect_err(|why| self.report(rule, why)).ok()?;
         let (cluster, timeout) = (detach.cluster.clone(), detach.timeout.duration());
@@ -97,6 +107,20 @@ impl Detacher {
         }
         self.report(rule, "it reached no application through the detach cluster");
         None
+    }
+
+    /// Envoy would buffer about as much of a routed answer as a rule stores by default.
+    pub fn may_deliver(
+        &self,
+        exchange: &Exchange,
+        rule: &IdempotencyRule,
+        caller: Holder,
+        answer: &Answer,
+    ) -> bool {
+        let bytes = answer.body.len();
+        bytes <= rule.max_answer.0.max(1 << 20)
+            || !exchange.stream.is_held()
+            || self.unread.add(caller, bytes)
     }
 
     /// A header can lengthen a callout's own timeout, so this keeps one too.

@@ -17,7 +17,7 @@ use super::{
     settle::Settler,
 };
 use crate::{
-    runtime::{Runtime, Unanswered},
+    runtime::{Budget, Runtime, Unanswered},
     stream::{Exchange, Watch},
 };
 
@@ -32,8 +32,8 @@ pub struct Idempotency {
 }
 
 impl Idempotency {
-    pub fn new(runtime: Rc<Runtime>, config: &Config) -> Self {
-        let settler = Settler::new(runtime.clone());
+    pub fn new(runtime: Rc<Runtime>, budget: Budget, config: &Config) -> Self {
+        let settler = Settler::new(runtime.clone(), budget);
         Self {
             replays: Replays::new(runtime.clone(), config),
             runner: Runner::new(runtime.clone(), settler.clone()),
@@ -77,7 +77,7 @@ impl Idempotency {
         if let Some(rule) = rules.iter().find(|rule| *rule.name == held.rule) {
             return self.runner.route(held, rule, exchange).await;
         }
-        self.settler.settle(held.claim, Outcome::Unknown);
+        self.settler.settle(held.holder, held.claim, Outcome::Unknown);
         exchange.forward();
         Sent::AsUsual
     }
@@ -104,9 +104,9 @@ impl Idempotency {
 
         // Asking again keeps the service free of waiting, and one batch serves all who wait.
         let mut backoff = self.runtime.backoff(POLL_PAUSES, candidate.rule.wait.duration());
-        let mut decision = self.claim(&keyed.claim).await?;
+        let mut decision = self.claim(candidate, &keyed.claim).await?;
         while decision == Decision::Running && exchange.stream.is_held() && backoff.wait().await {
-            decision = self.claim(&keyed.claim).await?;
+            decision = self.claim(candidate, &keyed.claim).await?;
         }
         match decision {
             Decision::Won { recovery } => {
@@ -155,7 +155,7 @@ impl Idempotency {
         if self.runtime.service.is_none() {
             return Ok(self.count(candidate, KeyOutcome::WouldRun));
         }
-        match self.claim(&keyed.claim).await? {
+        match self.claim(candidate, &keyed.claim).await? {
             Decision::Won { .. } => {
                 let held = HeldClaim::new(candidate, *keyed, false);
                 Ok(self.runner.await_ending(held, rule, exchange).await)
@@ -167,7 +167,14 @@ impl Idempotency {
         }
     }
 
-    async fn claim(&self, claim: &Claim) -> Result<Decision, Unanswered> {
+    async fn claim(
+        &self,
+        candidate: &Candidate<'_>,
+        claim: &Claim,
+    ) -> Result<Decision, Unanswered> {
+        if !self.settler.has_room_for(candidate.holder) {
+            return Err(Unanswered::Overloaded);
+        }
         if self.runtime.service.is_none() {
             let message = format_args!("keyed requests get 503: the filter JSON has no `service`");
             self.runtime.warn("service", message);
@@ -175,7 +182,7 @@ impl Idempotency {
         let decision = self.runtime.ask(claim).await;
         if decision == Err(Unanswered::Failed) {
             // It may have landed, or may yet. Left alone, it would turn the retry away as unknown.
-            self.settler.settle(claim.clone(), Outcome::Release);
+            self.settler.settle(candidate.holder, claim.clone(), Outcome::Release);
         }
         decision
     }

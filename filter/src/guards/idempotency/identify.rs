@@ -13,7 +13,10 @@ use super::{
     body::{self, Shape},
     outcome::KeyOutcome,
 };
-use crate::{runtime::Runtime, stream::Exchange};
+use crate::{
+    runtime::{Holder, Runtime},
+    stream::Exchange,
+};
 
 /// A claim must not expire while its request runs. Its settlement sets the rule's own `ttl`.
 const MIN_UNSETTLED_TTL: Micros = 24 * 3600 * SECOND;
@@ -24,6 +27,7 @@ pub struct Candidate<'c> {
     /// Or why the request is refused before its body is read.
     caller: Result<Caller, Refusal>,
     pub(super) is_enforced: bool,
+    pub(super) holder: Holder,
     /// A gRPC call with no key passes if it streams, and only its body will tell.
     passes_if_stream: bool,
 }
@@ -60,12 +64,20 @@ impl<'c> Candidate<'c> {
         let nobody = |_| Hasher::new("nobody").finish();
         let is_enforced =
             rule.enforce.includes(|| caller.as_ref().map_or_else(nobody, |it| it.digest));
+        let holder = caller.as_ref().map_or(Holder::default(), |caller| caller.digest.number());
+        exchange.stream.assign_to(holder);
         let caller = match header {
             Err(malformed) => Err(malformed),
             Ok(_) if lacks_key => caller.and(Err(Identity::missing_header(rule))),
             Ok(_) => caller,
         };
-        Some(Self { rule, caller, is_enforced, passes_if_stream: lacks_key && request.is_grpc() })
+        Some(Self {
+            rule,
+            caller,
+            is_enforced,
+            holder,
+            passes_if_stream: lacks_key && request.is_grpc(),
+        })
     }
 
     /// How much of the body must be copied while the request is held.

@@ -9,6 +9,7 @@ mod outcome;
 mod replay;
 mod run;
 mod settle;
+mod unread;
 
 pub use forgery::{remove_forged_headers, writes_trusted_headers};
 pub use guard::Idempotency;

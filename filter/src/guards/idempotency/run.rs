@@ -6,7 +6,8 @@ use serde::{Deserialize, Serialize};
 use weir_core::{
     config::IdempotencyRule,
     idempotency::{
-        Claim, Delivery, MAX_RETRIES_HEADER, Outcome, REPORT_REQUEST_HEADER, asks_to_resend,
+        Claim, Decision, Delivery, MAX_RETRIES_HEADER, Outcome, REPORT_REQUEST_HEADER,
+        asks_to_resend,
     },
 };
 
@@ -18,7 +19,7 @@ use super::{
     settle::Settler,
 };
 use crate::{
-    runtime::Runtime,
+    runtime::{Holder, Runtime},
     stream::{Attempts, Ending, Exchange, RouteHeaders, Verdict, Watch},
 };
 
@@ -44,6 +45,7 @@ pub enum Sent {
 pub struct HeldClaim {
     pub(super) rule: String,
     pub(super) claim: Claim,
+    pub(super) holder: Holder,
     is_enforced: bool,
     is_recovery: bool,
     is_replayable: bool,
@@ -59,6 +61,7 @@ impl HeldClaim {
         Self {
             rule: candidate.rule.name.to_string(),
             claim: Claim { ttl: candidate.rule.ttl.micros(), ..keyed.claim },
+            holder: candidate.holder,
             is_enforced: candidate.is_enforced,
             is_recovery,
             is_replayable: keyed.identity.is_replayable,
@@ -88,12 +91,16 @@ impl Runner {
         if rule.backend_reports {
             exchange.set_header(REPORT_REQUEST_HEADER, Some(b"true"));
         }
-        let Some(ending) = self.detacher.send(exchange, rule).await else {
+        let Some(ending) = self.detacher.send(exchange, rule, held.holder).await else {
             return self.route(held, rule, exchange).await;
         };
         let application_is_done = ending.delivery.ends_the_work(&ending.answer);
+        let (holder, key) = (held.holder, held.claim.key);
         self.finish(held, rule, exchange, &ending);
         match ending.delivery {
+            _ if !self.detacher.may_deliver(exchange, rule, holder, &ending.answer) => {
+                exchange.refuse(&Decision::NotStored.refusal(key));
+            }
             Delivery::Lost => exchange.fail(Verdict::Detached, &ending.answer),
             _ => exchange.answer(Verdict::Detached, ending.answer, RouteHeaders::Included),
         }
@@ -119,6 +126,7 @@ impl Runner {
         } else {
             exchange.set_header(MAX_RETRIES_HEADER, Some(b"0"));
         }
+        stream.assign_to(held.holder);
         stream.copy_body(None);
         stream.body().take_bytes();
         stream.watch(Watch::Answer(rule.max_answer.0));
@@ -145,7 +153,7 @@ impl Runner {
 
     pub fn abandon(&self, held: HeldClaim) {
         let outcome = if held.may_have_run { Outcome::Complete(None) } else { Outcome::Release };
-        self.settler.settle(held.claim, outcome);
+        self.settler.settle(held.holder, held.claim, outcome);
     }
 
     fn finish(
@@ -175,6 +183,6 @@ impl Runner {
             Outcome::Complete(_) => KeyOutcome::Ran,
         };
         self.runtime.metrics.count(&rule.name, counted);
-        self.settler.settle(held.claim, outcome);
+        self.settler.settle(held.holder, held.claim, outcome);
     }
 }

@@ -4,13 +4,11 @@ use std::{rc::Rc, time::Duration};
 
 use weir_core::idempotency::{Claim, Outcome, Settle};
 
-use crate::runtime::{Budget, Runtime};
+use crate::runtime::{Budget, Holder, Need, Runtime};
 
 const RETRY_FOR: Duration = Duration::from_secs(300);
 const FIRST_PAUSE: Duration = Duration::from_millis(20);
 const MAX_PAUSE: Duration = Duration::from_millis(500);
-/// Beyond half of this, answers are dropped. Beyond all of it, outcomes become unknown.
-const BUDGET_BYTES: usize = 128 << 20;
 const TASK_BYTES: usize = 2048;
 
 #[derive(Clone)]
@@ -20,26 +18,34 @@ pub struct Settler {
 }
 
 impl Settler {
-    pub fn new(runtime: Rc<Runtime>) -> Self {
-        Self { runtime, budget: Budget::new(BUDGET_BYTES) }
+    pub fn new(runtime: Rc<Runtime>, budget: Budget) -> Self {
+        Self { runtime, budget }
     }
 
-    /// Returns at once. With no room left, the claim becomes unknown at its deadline.
-    pub fn settle(&self, claim: Claim, mut outcome: Outcome) {
-        let (used, mut bytes, mut max_pause) = (self.budget.used(), TASK_BYTES, MAX_PAUSE);
+    /// Whether this caller may start another request, whose answer will have to wait here too.
+    pub fn has_room_for(&self, caller: Holder) -> bool {
+        self.budget.has_room(caller, Need::New, TASK_BYTES)
+    }
+
+    /// Returns at once. With no room left the answer is dropped, or else the claim becomes unknown
+    /// at its deadline.
+    pub fn settle(&self, caller: Holder, claim: Claim, mut outcome: Outcome) {
+        let Some(mut reservation) = self.budget.reserve(caller, Need::Accepted, TASK_BYTES) else {
+            return;
+        };
+        let mut max_pause = MAX_PAUSE;
         match &mut outcome {
             Outcome::Complete(answer) => {
-                answer.take_if(|_| used > BUDGET_BYTES / 2);
-                bytes += answer.as_ref().map_or(0, Vec::len);
+                drop(answer.take_if(|answer| !reservation.grow(answer.len())))
             }
             // An outage adds a release for each refused request. The later ones try less often, so
             // that together they are no flood.
             Outcome::Release => {
-                max_pause = max_pause.max(Duration::from_millis(4) * (used / TASK_BYTES) as u32);
+                let tasks = self.runtime.executor.task_count() as u32;
+                max_pause = max_pause.max(Duration::from_millis(4) * tasks);
             }
             Outcome::Unknown => {}
         }
-        let Some(reservation) = self.budget.reserve(bytes) else { return };
 
         let (settle, runtime) = (Settle { claim, outcome }, self.runtime.clone());
         self.runtime.executor.spawn(async move {

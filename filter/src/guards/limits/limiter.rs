@@ -6,13 +6,14 @@ use strum::IntoStaticStr;
 use weir_core::{
     config::{Config, OnOutage, Percent},
     limits::{self, Charge, Charges, Refusals, Selection, Verdicts},
+    outage::Probe,
     refusal::{Reason, Refusal},
 };
 
-use super::local::LocalCounters;
+use super::{debts::Debts, local::LocalCounters};
 use crate::{
     host::clock,
-    runtime::{Outcome, Runtime, Unanswered},
+    runtime::{NoAnswer, Outages, Outcome, Runtime, Unanswered},
 };
 
 #[derive(Clone, Copy, IntoStaticStr)]
@@ -42,18 +43,22 @@ pub struct Decision {
 
 pub struct Limiter {
     runtime: Rc<Runtime>,
+    outages: Rc<Outages>,
     on_outage: OnOutage,
     refusals: RefCell<Refusals>,
     local: LocalCounters,
+    debts: Rc<Debts>,
 }
 
 impl Limiter {
-    pub fn new(runtime: Rc<Runtime>, config: &Config) -> Self {
+    pub fn new(runtime: Rc<Runtime>, outages: Rc<Outages>, config: &Config) -> Self {
         let share =
             if runtime.service.is_some() { config.outage_share } else { Percent::default() };
         Self {
             local: LocalCounters::new(runtime.clone(), &config.namespace, share),
+            debts: Debts::new(runtime.clone(), outages.clone(), &config.namespace).into(),
             runtime,
+            outages,
             on_outage: config.on_outage,
             refusals: RefCell::default(),
         }
@@ -113,34 +118,69 @@ impl Limiter {
         for charge in &mut charges.0 {
             charge.refused_locally = self.refusals.borrow_mut().take_repeats(charge);
         }
+        let (operation, Charges(charges)) = (&*charges, &*charges);
+        let (part, counts_locally) = (Probe::of(charges), self.on_outage == OnOutage::Local);
+
+        // Until the store has been charged for an outage, only this Envoy knows what is left.
+        let is_unpaid =
+            counts_locally && charges.iter().any(|charge| self.debts.may_be_unpaid(charge));
+        let mut counted = None;
+        if is_unpaid && !self.outages.is_down(part) {
+            let verdicts = Box::pin(self.local.charge(charges)).await?;
+            if !limits::admits(charges, &verdicts) {
+                return Ok(verdicts);
+            }
+            counted = Some(verdicts);
+        }
+
         let asked = clock::now();
-        let (reply, Charges(charges)) = (self.runtime.ask(charges).await, &*charges);
-        let verdicts = match reply {
+        let verdicts = match self.outages.ask(operation, part).await {
             Ok(verdicts) if verdicts.len() == charges.len() => verdicts,
-            Ok(_) => return self.fall_back(charges, Unanswered::Failed).await,
-            Err(cause) => return self.fall_back(charges, cause).await,
+            Ok(_) => return self.shed(charges, Unanswered::Failed),
+            Err(NoAnswer::Unproven(cause)) => return self.shed(charges, cause),
+            Err(NoAnswer::Outage) => return Box::pin(self.fall_back(charges, counted)).await,
         };
         for (charge, verdict) in charges.iter().zip(&verdicts) {
             verdict.inspect(|&verdict| self.refusals.borrow_mut().remember(charge, verdict, asked));
         }
-        // Counted here too, so that an outage does not refill what was just used.
-        if self.on_outage == OnOutage::Local {
-            self.local.record(charges, &verdicts);
+        if counts_locally {
+            self.local.follow_store(charges, &verdicts, counted.is_some());
         }
         Ok(verdicts)
     }
 
-    async fn fall_back(&self, charges: &[Charge], cause: Unanswered) -> Result<Verdicts, Refusal> {
-        let is_overload = cause == Unanswered::Overloaded;
-        let outcome = if is_overload { LimitOutcome::Overloaded } else { LimitOutcome::Fallback };
+    /// Overload is not an outage. Falling back would let a flood buy itself more quota.
+    fn shed(&self, charges: &[Charge], cause: Unanswered) -> Result<Verdicts, Refusal> {
+        self.count_all(charges, LimitOutcome::Overloaded);
+        refuse_if_enforced(charges, cause)
+    }
+
+    /// `counted` has the verdicts if the request has already been charged locally.
+    async fn fall_back(
+        &self,
+        charges: &[Charge],
+        counted: Option<Verdicts>,
+    ) -> Result<Verdicts, Refusal> {
+        self.count_all(charges, LimitOutcome::Fallback);
+        let verdicts = match (self.on_outage, counted) {
+            (OnOutage::Deny, _) => return refuse_if_enforced(charges, Unanswered::NotSent),
+            (OnOutage::Allow, _) => return Ok(vec![None; charges.len()]),
+            (OnOutage::Local, Some(verdicts)) => verdicts,
+            (OnOutage::Local, None) => self.local.charge(charges).await?,
+        };
+        limits::taken(charges, &verdicts).for_each(|charge| self.debts.add(charge));
+        Ok(verdicts)
+    }
+
+    fn count_all(&self, charges: &[Charge], outcome: LimitOutcome) {
         charges.iter().for_each(|charge| self.runtime.metrics.count(&charge.limit, outcome));
-        let is_enforced = charges.iter().any(|charge| charge.enforced);
-        match self.on_outage {
-            // Overload is not an outage. Falling back would let a flood buy itself more quota.
-            _ if is_overload && is_enforced => Err(cause.into()),
-            OnOutage::Deny if is_enforced => Err(cause.into()),
-            OnOutage::Local => Box::pin(self.local.charge(charges)).await,
-            OnOutage::Allow | OnOutage::Deny => Ok(vec![None; charges.len()]),
-        }
+    }
+}
+
+fn refuse_if_enforced(charges: &[Charge], cause: Unanswered) -> Result<Verdicts, Refusal> {
+    if charges.iter().any(|charge| charge.enforced) {
+        Err(cause.into())
+    } else {
+        Ok(vec![None; charges.len()])
     }
 }

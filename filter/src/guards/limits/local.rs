@@ -37,6 +37,8 @@ struct Taken {
     key: ShortDigest,
     terms: Terms,
     cost: u32,
+    /// What the store then said was left.
+    store: Option<Verdict>,
 }
 
 pub struct LocalCounters {
@@ -89,8 +91,14 @@ impl LocalCounters {
         if !limits::admits(charges, &verdicts) {
             return Ok(verdicts);
         }
-        self.record(charges, &verdicts);
-        self.flush();
+        for charge in limits::taken(charges, &verdicts) {
+            self.write(&Taken {
+                key: charge.key,
+                terms: self.terms(charge),
+                cost: charge.cost,
+                store: None,
+            });
+        }
         for (charge, (wait, terms, counter)) in charges.iter().zip(&mut counters) {
             if *wait == Wait::None {
                 counter.take(*terms, charge.cost, now);
@@ -99,16 +107,18 @@ impl LocalCounters {
         Ok(counters.iter().map(verdict).collect())
     }
 
-    /// Counts a request, if it was admitted, at the next [`Self::flush`].
-    pub fn record(&self, charges: &[Charge], verdicts: &Verdicts) {
-        if limits::admits(charges, verdicts) {
-            let passed = |verdict: &Option<Verdict>| verdict.is_some_and(|it| !it.refuses());
-            let charged = charges.iter().zip(verdicts).filter(|(_, verdict)| passed(verdict));
-            self.unflushed.borrow_mut().extend(charged.map(|(charge, _)| Taken {
+    /// Notes what the store decided, at the next [`Self::flush`], so that an outage starts from there.
+    pub fn follow_store(&self, charges: &[Charge], verdicts: &Verdicts, is_counted: bool) {
+        let is_new = !is_counted && limits::admits(charges, verdicts);
+        for (charge, &store) in charges.iter().zip(verdicts).filter(|(_, it)| it.is_some()) {
+            let cost =
+                if is_new && store.is_some_and(|it| !it.refuses()) { charge.cost } else { 0 };
+            self.unflushed.borrow_mut().push(Taken {
                 key: charge.key,
                 terms: self.terms(charge),
-                cost: charge.cost,
-            }));
+                cost,
+                store,
+            });
         }
     }
 
@@ -118,17 +128,20 @@ impl LocalCounters {
         for same_key in unflushed.chunk_by(|a, b| a.key == b.key) {
             let Some(first) = same_key.first() else { continue };
             let cost = same_key.iter().fold(0, |sum, taken| taken.cost.saturating_add(sum));
-            self.write(&Taken { cost, ..*first });
+            let store =
+                same_key.iter().filter_map(|taken| taken.store).min_by_key(|it| it.remaining);
+            self.write(&Taken { cost, store, ..*first });
         }
         unflushed.clear();
     }
 
-    fn write(&self, &Taken { ref key, terms, cost }: &Taken) {
+    fn write(&self, &Taken { ref key, terms, cost, store }: &Taken) {
         let now = clock::now().as_micros();
         shared::update(&self.bucket_of(key), |stored| {
             let mut bucket = live_counters(&stored, now);
             let mut counter = Counter::at(remove(&mut bucket, key), terms, now);
             counter.take(terms, cost, now);
+            store.inspect(|store| counter.catch_up(terms, store, now));
             let encoded = wire::encode(&counter);
             bucket.push((key, now + counter.verdict(terms, Wait::None, now).reset, &encoded));
             (bucket.len() <= COUNTERS_PER_BUCKET).then(|| wire::encode(&bucket))

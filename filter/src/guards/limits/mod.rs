@@ -1,5 +1,6 @@
 //! Charges a request to its limits.
 
+mod debts;
 mod limiter;
 mod local;
 

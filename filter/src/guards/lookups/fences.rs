@@ -14,7 +14,7 @@ use weir_core::{
 
 use crate::{
     host::shared::TimedLock,
-    runtime::{Budget, Runtime},
+    runtime::{Budget, Holder, Need, Runtime},
 };
 
 const RETRY_PAUSE: Duration = Duration::from_millis(250);
@@ -103,7 +103,9 @@ impl Fences {
     }
 
     async fn report_late(&self, ends: Vec<CacheWrite>) {
-        if let Some(_in_backlog) = self.backlog.reserve(ends.len()) {
+        if let Some(_in_backlog) =
+            self.backlog.reserve(Holder::default(), Need::Accepted, ends.len())
+        {
             return self.send_until_applied(&ends).await;
         }
         let names = ends.iter().map(|end| end.collection().to_owned());
@@ -119,17 +121,11 @@ impl Fences {
 
     /// Gives up once all that was cached has expired. Meanwhile this Envoy does without the cache.
     async fn send_until_applied(&self, writes: &[CacheWrite]) {
-        let mark_unreported = async {
-            loop {
-                self.unreported.hold_for(4 * RETRY_PAUSE);
-                self.runtime.timers.sleep(RETRY_PAUSE).await;
-            }
-        };
         let retry = async {
             let mut backoff = self.runtime.backoff(RETRY_PAUSE..=RETRY_PAUSE, self.longest_ttl);
             while !self.send(writes).await && backoff.wait().await {}
         };
-        select(pin!(mark_unreported), pin!(retry)).await;
+        self.runtime.holding(&self.unreported, retry).await;
     }
 
     async fn send(&self, writes: &[CacheWrite]) -> bool {

@@ -18,8 +18,8 @@ use weir_core::{
 };
 
 use super::abi::{
-    Callout, CalloutId, ContextId, CounterId, Host, LocalReply, Map, Message, QueueId, Result,
-    Side, Status, Versioned,
+    Callout, CalloutId, ContextId, Host, LocalReply, Map, Message, MetricId, MetricKind, QueueId,
+    Result, Side, Status, Versioned,
 };
 
 pub struct Envoy;
@@ -171,11 +171,15 @@ impl Host for Envoy {
         Ok(hostcalls::dequeue_shared_queue(queue).map(drop)?)
     }
 
-    fn define_counter(&self, name: &str) -> Result<CounterId> {
-        Ok(hostcalls::define_metric(MetricType::Counter, name)?)
+    fn define_metric(&self, kind: MetricKind, name: &str) -> Result<MetricId> {
+        let kind = match kind {
+            MetricKind::Counter => MetricType::Counter,
+            MetricKind::Gauge => MetricType::Gauge,
+        };
+        Ok(hostcalls::define_metric(kind, name)?)
     }
 
-    fn add_to_counter(&self, counter: CounterId, amount: u64) -> Result<()> {
-        Ok(hostcalls::increment_metric(counter, amount as i64)?)
+    fn add_to_metric(&self, metric: MetricId, amount: i64) -> Result<()> {
+        Ok(hostcalls::increment_metric(metric, amount)?)
     }
 }

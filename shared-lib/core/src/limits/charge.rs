@@ -44,7 +44,7 @@ impl Operation for Charges {
     const PATH: &'static str = "/v1/batch/limits";
 
     fn lane(&self) -> Lane {
-        Lane::to(Self::PATH).with_small_replies()
+        Lane::to(Self::PATH).with_small_replies().without_breaker()
     }
 }
 
@@ -57,7 +57,7 @@ impl Operation for Debt {
     const PATH: &'static str = "/v1/batch/debts";
 
     fn lane(&self) -> Lane {
-        Lane::to(Self::PATH).with_small_replies().in_background()
+        Lane::to(Self::PATH).with_small_replies().in_background().without_breaker()
     }
 }
 
@@ -138,15 +138,18 @@ impl<'c, 't> Found<'c, 't> {
         let mut subject: Vec<_> = limit.per.iter().filter_map(|name| tags.get(name)).collect();
         let mut missing =
             limit.per.iter().map(|name| &**name).find(|name| tags.get(name).is_none());
-        match limit.on_missing {
-            _ if missing.is_some() && request.is_preflight() => return None,
-            OnMissing::Skip if missing.is_some() => return None,
-            OnMissing::Address if missing.take().is_some() => {
-                subject.extend(tags.get("address"));
-                subject.sort_by_key(|tag| tag.name);
-                subject.dedup_by_key(|tag| tag.name);
-            }
-            _ => {}
+        if missing.is_some() {
+            let stand_in = match (tags.registry_stand_in(&limit.per), limit.on_missing) {
+                _ if request.is_preflight() => return None,
+                (Some(client), _) => Some(client),
+                (None, OnMissing::Address) => tags.get("address"),
+                (None, OnMissing::Skip) => return None,
+                (None, OnMissing::Refuse) => None,
+            };
+            missing.take_if(|_| stand_in.is_some() || limit.on_missing == OnMissing::Address);
+            subject.extend(stand_in);
+            subject.sort_by_key(|tag| tag.name);
+            subject.dedup_by_key(|tag| tag.name);
         }
         let key = counter_key(&limit.name, subject.iter().map(|tag| (tag.name, tag.counted())));
         Some(Self { limit, fit, subject, key, enforced: limit.enforce.includes(|| key), missing })

@@ -10,4 +10,4 @@ pub use charge::{Charge, Charges, Debt, Selection, Shard, Verdicts, counter_key,
 pub use counter::{Counter, Verdict, Wait, admits};
 pub use quota::{Algorithm, Quota, QuotaError, Terms};
 pub use refusals::Refusals;
-pub use report::{headers, refusal};
+pub use report::{headers, refusal, taken};

@@ -1,6 +1,6 @@
 //! Tells a client what its limits decided.
 
-use super::{Charge, Verdict, Wait};
+use super::{Charge, Verdict, Wait, admits};
 use crate::{
     Micros, SECOND,
     config::LimitHeaders,
@@ -67,4 +67,15 @@ fn reset(verdict: &Verdict) -> Micros {
 
 fn seconds(span: Micros) -> u64 {
     span.div_ceil(SECOND)
+}
+
+/// The charges that took their tokens.
+pub fn taken<'a>(
+    charges: &'a [Charge],
+    verdicts: &'a [Option<Verdict>],
+) -> impl Iterator<Item = &'a Charge> {
+    let is_admitted = admits(charges, verdicts);
+    let took =
+        move |verdict: &Option<Verdict>| is_admitted && verdict.is_some_and(|it| !it.refuses());
+    charges.iter().zip(verdicts).filter(move |(_, verdict)| took(verdict)).map(|(charge, _)| charge)
 }

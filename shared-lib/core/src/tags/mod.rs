@@ -14,7 +14,7 @@ pub use user_agent::UserAgentPart;
 pub use value::Form;
 
 use crate::{
-    config::{Config, ConnectionFact, Issuer, Registry, TagRule, TagSource},
+    config::{Config, ConnectionFact, Issuer, Name, Registry, TagRule, TagSource},
     fit::Fit,
     http::Request,
     refusal::{Reason, Refusal},
@@ -103,7 +103,11 @@ impl Tag<'_> {
 
 /// The tags that a request has. An empty value counts as missing.
 #[derive(Debug, Default)]
-pub struct Tags<'c>(Vec<Tag<'c>>);
+pub struct Tags<'c> {
+    found: Vec<Tag<'c>>,
+    /// Set while the registry is down.
+    unanswered: Option<&'c Config>,
+}
 
 impl<'c> Tags<'c> {
     /// Reads every tag but those of the registry.
@@ -175,6 +179,23 @@ impl<'c> Tags<'c> {
         });
     }
 
+    /// Notes that the registry is down, so that its tags are unknown rather than missing.
+    pub fn do_without_registry(&mut self, config: &'c Config) {
+        self.unanswered = Some(config);
+    }
+
+    /// The client's own id, if all that it lacks of these tags would have come from the registry.
+    /// Counted by its address instead, it would share a quota with every device behind that.
+    pub fn registry_stand_in(&self, wanted: &[Name]) -> Option<&Tag<'c>> {
+        let config = self.unanswered?;
+        let is_from_registry = |name: &Name| {
+            matches!(config.tags.get(name), Some(TagRule { source: TagSource::Registry(_), .. }))
+        };
+        let lacks_no_other =
+            wanted.iter().all(|name| self.get(name).is_some() || is_from_registry(name));
+        self.get(config.registry.as_ref()?.tag()).filter(|_| lacks_no_other)
+    }
+
     fn add_groups(&mut self, config: &'c Config, value_of: impl Fn(&str) -> Option<Value>) {
         for (name, rule) in &config.tags {
             if let TagSource::Registry(group) = &rule.source {
@@ -191,25 +212,25 @@ impl<'c> Tags<'c> {
         issuer: Option<Vec<u8>>,
     ) {
         let value = value.filter(|value| !value.bytes.is_empty());
-        self.0.extend(value.map(|value| Tag { name, rule, value, issuer }));
+        self.found.extend(value.map(|value| Tag { name, rule, value, issuer }));
     }
 
     /// Adds the client's address if a limit may count by it in place of a missing tag. Asking the
     /// proxy has a cost, so this is not done for every request.
     pub fn add_fallback_address(&mut self, config: &Config, proxy: &impl Proxy) {
         static ADDRESS: TagRule = TagRule::of_connection(ConnectionFact::Address);
-        let lacks_one = self.0.len() < config.tags.len();
+        let lacks_one = self.found.len() < config.tags.len();
         if lacks_one && !config.limits.is_empty() && self.get("address").is_none() {
             self.add("address", &ADDRESS, address(config, proxy), None);
         }
     }
 
     pub fn get(&self, name: &str) -> Option<&Tag<'c>> {
-        self.0.iter().find(|tag| tag.name == name)
+        self.found.iter().find(|tag| tag.name == name)
     }
 
     pub fn iter(&self) -> impl Iterator<Item = &Tag<'c>> {
-        self.0.iter()
+        self.found.iter()
     }
 }
 

@@ -29,9 +29,10 @@ impl Find {
 impl Operation for Find {
     type Reply = Option<Device>;
     const PATH: &'static str = "/v1/batch/devices";
+    const IS_READ: bool = true;
 
     fn lane(&self) -> Lane {
-        Lane::to(Self::PATH).with_small_replies()
+        Lane::to(Self::PATH).with_small_replies().without_breaker()
     }
 }
 
