@@ -55,7 +55,8 @@ impl Proxy for Ann {
     fn metadata(&self, path: &[&str]) -> Option<serde_json::Value> {
         let claims = serde_json::json!({ "iss": "https://issuer.example", "sub": "ann" });
         let tokens = serde_json::json!({ "payload": claims });
-        path[1..].iter().try_fold(&tokens, |value, step| value.get(step)).cloned()
+        let all = serde_json::json!({ weir_core::tags::metadata::JWT_NAMESPACE: tokens });
+        path.iter().try_fold(&all, |value, step| value.get(step)).cloned()
     }
 
     fn connection(&self, _: ConnectionFact) -> Option<Vec<u8>> {

@@ -249,9 +249,9 @@ async fn what_envoy_makes_of_a_token_is_never_shared() {
 async fn only_a_plain_get_fills_the_cache() {
     let stack = plain_cache().await;
     let options =
-        stack.call("OPTIONS", "/items/7").header("content-type", "application/grpc").await;
+        stack.call("OPTIONS", "/items/7").header("content-type", "application/grpc+json").await;
     assert_ne!(stack.get("/items/7").await.body, options.body);
     until_cached(&stack, "/items/7").await;
-    let looks_like_grpc = stack.get("/items/7").header("content-type", "application/grpc");
+    let looks_like_grpc = stack.get("/items/7").header("content-type", "application/grpc+json");
     assert!(!looks_like_grpc.await.body.is_empty());
 }
