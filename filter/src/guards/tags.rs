@@ -59,7 +59,6 @@ pub struct Tagger {
     runtime: Rc<Runtime>,
     outages: Rc<Outages>,
     devices: RefCell<Lru<Find, Entry>>,
-    /// A request that passed without its device's tags would be counted under another key.
     enforces_limits: bool,
     denies_in_outage: bool,
 }
@@ -85,9 +84,9 @@ impl Tagger {
             match self.find_device(question).await {
                 Ok(Some(device)) => tags.add_device(config, &device),
                 Ok(None) => {}
-                Err(NoAnswer::Unproven(cause)) if self.enforces_limits => return Err(cause.into()),
-                Err(_) if self.enforces_limits && self.denies_in_outage => {
-                    return Err(Unanswered::NotSent.into());
+                Err(no_answer) if self.enforces_limits => {
+                    self.check_fallback(no_answer).await?;
+                    tags.do_without_registry(config);
                 }
                 Err(_) => tags.do_without_registry(config),
             }
@@ -98,6 +97,18 @@ impl Tagger {
             self.runtime.metrics.count(name, found);
         }
         Ok(())
+    }
+
+    /// Without its device's tags a request would get a new quota, which only an outage of the
+    /// limits' own store excuses.
+    async fn check_fallback(&self, registry: NoAnswer) -> Result<(), Unanswered> {
+        if let NoAnswer::Unproven(cause) = registry {
+            return Err(cause);
+        }
+        let limits = Probe::Limits { shard: None, wide: true };
+        let may_fall_back = !self.denies_in_outage
+            && Box::pin(self.outages.ask(&limits, limits)).await == Err(NoAnswer::Outage);
+        may_fall_back.then_some(()).ok_or(Unanswered::NotSent)
     }
 
     /// `None` if the registry does not have it.

@@ -1,8 +1,8 @@
 //! Bounds what many callers hold between them, and shares it fairly.
 //!
-//! New work may take only from the first half of a budget, and only while its caller would hold no
-//! more than is left of that half. So whoever holds most is refused first, and there is always room
-//! for one who holds nothing. The second half is kept for work that was already accepted.
+//! A caller may take more only while it would hold no more than is free. So whoever holds most is
+//! refused first, and there is room for one who holds nothing. For new work, the last quarter does
+//! not count as free: that is kept for work that was already accepted.
 
 use std::{
     cell::{Cell, RefCell},
@@ -38,18 +38,19 @@ impl Budget {
         Self(Ledger { max, used: Cell::new(0), by_holder: RefCell::default() }.into())
     }
 
+    /// One from which a single holder can take `max` for accepted work.
+    pub fn for_one_holder(max: usize) -> Self {
+        Self::new(2 * max)
+    }
+
     pub fn used(&self) -> usize {
         self.0.used.get()
     }
 
     pub fn has_room(&self, holder: Holder, need: Need, amount: usize) -> bool {
-        match need {
-            Need::Accepted => amount <= self.0.max - self.used(),
-            Need::New => {
-                let held = self.0.by_holder.borrow().get(&holder).copied().unwrap_or(0);
-                held.saturating_add(amount) <= (self.0.max / 2).saturating_sub(self.used())
-            }
-        }
+        let size = if need == Need::New { self.0.max / 4 * 3 } else { self.0.max };
+        let held = self.0.by_holder.borrow().get(&holder).copied().unwrap_or(0);
+        held.saturating_add(amount) <= size.saturating_sub(self.used())
     }
 
     /// A reservation of nothing yet.
@@ -122,16 +123,18 @@ mod tests {
 
     #[test]
     fn whoever_holds_most_is_refused_first_and_accepted_work_last() {
-        let budget = Budget::new(200);
-        let heavy = Vec::from_iter(std::iter::from_fn(|| budget.reserve(1, Need::New, 10)));
-        assert_eq!(budget.used(), 50);
-        let light = budget.reserve(2, Need::New, 10);
-        assert!(light.is_some() && !budget.has_room(1, Need::New, 1));
+        let budget = Budget::new(400);
+        let fill =
+            |holder, need| Vec::from_iter(std::iter::from_fn(|| budget.reserve(holder, need, 10)));
+        let requests = fill(1, Need::New);
+        assert_eq!(budget.used(), 150);
+        let answers = fill(1, Need::Accepted);
+        assert_eq!(budget.used(), 200);
 
-        let answers = budget.reserve(1, Need::Accepted, 140);
-        assert!(answers.is_some() && !budget.has_room(3, Need::New, 1));
-        assert!(!budget.has_room(1, Need::Accepted, 1));
-        drop((heavy, light, answers));
+        let others = fill(2, Need::New);
+        assert_eq!(budget.used(), 250);
+        assert!(budget.has_room(2, Need::Accepted, 100) && budget.has_room(3, Need::New, 50));
+        drop((requests, answers, others));
         assert!(budget.used() == 0 && budget.0.by_holder.borrow().is_empty());
     }
 }

@@ -5,7 +5,12 @@
 //! over the replicas. One answer ends it. A second of none, at a worker that had time to read one,
 //! is an outage. Meanwhile the operations that need that part of the store wait.
 
-use std::{cell::RefCell, collections::BTreeMap, rc::Rc, time::Duration};
+use std::{
+    cell::{Cell, RefCell},
+    collections::BTreeMap,
+    rc::Rc,
+    time::Duration,
+};
 
 use futures_channel::oneshot;
 use weir_core::{outage::Probe, time::Instant, wire::Operation};
@@ -14,12 +19,12 @@ use super::{event_loop::Runtime, queue::Unanswered};
 use crate::host::clock;
 
 const PROBE_EVERY: Duration = Duration::from_millis(40);
-const PROBES_FOR_EVIDENCE: u32 = 22;
+/// Or `service.timeout`, if the service is expected to be slower than this.
+const SILENCE_FOR_OUTAGE: Duration = Duration::from_millis(880);
 const PROBE_IN_OUTAGE_EVERY: Duration = Duration::from_millis(100);
 /// A worker whose timer is this late may have let an answer time out unread.
 const MAX_LAG: Duration = Duration::from_millis(250);
-/// How long an operation waits for an inquiry.
-const MAX_WAIT: Duration = Duration::from_secs(2);
+const LATENCY_COUNTS_FOR: Duration = Duration::from_secs(10);
 const FORGET_UNUSED_AFTER: Duration = Duration::from_secs(60);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -41,15 +46,13 @@ struct Inquiry {
     token: [u8; 16],
     began: Instant,
     last_needed: Instant,
-    unanswered_probes: u32,
+    /// The pauses between its probes, added up. A worker that is late adds no more than one on time.
+    silence: Duration,
+    is_outage: bool,
     waiters: Vec<oneshot::Sender<Finding>>,
 }
 
 impl Inquiry {
-    fn is_outage(&self) -> bool {
-        self.unanswered_probes >= PROBES_FOR_EVIDENCE
-    }
-
     fn announce(&mut self, finding: Finding) {
         self.waiters.drain(..).for_each(|waiter| waiter.send(finding).unwrap_or(()));
     }
@@ -57,13 +60,22 @@ impl Inquiry {
 
 pub struct Outages {
     runtime: Rc<Runtime>,
+    silence_for_outage: Duration,
+    /// The longest that a probe has lately taken to be answered, and when that was.
+    slowest: Cell<(Duration, Instant)>,
     /// Only the parts that are in doubt, or down.
     inquiries: RefCell<BTreeMap<Probe, Inquiry>>,
 }
 
 impl Outages {
     pub fn new(runtime: Rc<Runtime>) -> Self {
-        Self { runtime, inquiries: RefCell::default() }
+        let timeout = runtime.service.as_ref().map(|service| service.timeout).unwrap_or_default();
+        Self {
+            runtime,
+            silence_for_outage: timeout.max(SILENCE_FOR_OUTAGE),
+            slowest: Cell::default(),
+            inquiries: RefCell::default(),
+        }
     }
 
     /// Sends an operation that needs `part`, unless that is down.
@@ -84,7 +96,13 @@ impl Outages {
                 Finding::Up | Finding::Undecided => return Err(NoAnswer::Unproven(cause)),
             }
             match self.runtime.ask(operation).await {
-                Ok(reply) => return Ok(reply),
+                Ok(reply) => {
+                    self.end_inquiry(part);
+                    return Ok(reply);
+                }
+                Err(Unanswered::Overloaded) => {
+                    return Err(NoAnswer::Unproven(Unanswered::Overloaded));
+                }
                 Err(unanswered) => cause = unanswered,
             }
             self.inquire(part);
@@ -97,7 +115,7 @@ impl Outages {
             self.runtime.service.as_ref().map(|service| service.last_answered.get());
         let mut inquiries = self.inquiries.borrow_mut();
         let outage = inquiries.iter_mut().find(|(about, inquiry)| {
-            inquiry.is_outage() && (**about == part || last_answered <= Some(inquiry.began))
+            inquiry.is_outage && (**about == part || last_answered <= Some(inquiry.began))
         });
         outage.map(|(_, inquiry)| inquiry.last_needed = clock::now()).is_some()
     }
@@ -114,7 +132,7 @@ impl Outages {
             }
             None => return Finding::Up,
         }
-        match self.runtime.timers.timeout(MAX_WAIT, found).await {
+        match self.runtime.timers.timeout(self.silence_for_outage * 5 / 2, found).await {
             Ok(Ok(finding)) => finding,
             _ => Finding::Undecided,
         }
@@ -129,7 +147,8 @@ impl Outages {
             token,
             began: now,
             last_needed: now,
-            unanswered_probes: 0,
+            silence: Duration::ZERO,
+            is_outage: false,
             waiters: Vec::new(),
         };
         self.inquiries.borrow_mut().insert(part, inquiry);
@@ -150,11 +169,12 @@ impl Outages {
             if clock::now().since(inquiry.last_needed) > FORGET_UNUSED_AFTER {
                 return drop(inquiries.remove(&part));
             }
-            let was_busy = clock::now().since(due) > MAX_LAG && !inquiry.is_outage();
-            inquiry.unanswered_probes =
-                if was_busy { 0 } else { inquiry.unanswered_probes.saturating_add(1) };
+            let was_busy = clock::now().since(due) > MAX_LAG;
+            inquiry.silence = if was_busy { Duration::ZERO } else { inquiry.silence + pause };
+            inquiry.is_outage |=
+                inquiry.silence >= self.silence_for_outage.max(2 * self.recent_latency());
             inquiry.waiters.retain(|waiter| !waiter.is_canceled());
-            if inquiry.is_outage() {
+            if inquiry.is_outage {
                 inquiry.announce(Finding::Down);
                 pause = PROBE_IN_OUTAGE_EVERY;
             }
@@ -163,9 +183,24 @@ impl Outages {
 
     /// A service that sheds the probe is at work, so that is an answer too.
     async fn probe(self: Rc<Self>, part: Probe) {
+        let sent = clock::now();
         if let Ok(()) | Err(Unanswered::Overloaded) = self.runtime.ask(&part).await {
-            let ended = self.inquiries.borrow_mut().remove(&part);
-            ended.into_iter().for_each(|mut inquiry| inquiry.announce(Finding::Up));
+            let latency = clock::now().since(sent);
+            if latency >= self.recent_latency() {
+                self.slowest.set((latency, clock::now()));
+            }
+            self.end_inquiry(part);
         }
+    }
+
+    /// A service that has just shown itself to be slow is given longer.
+    fn recent_latency(&self) -> Duration {
+        let (latency, seen) = self.slowest.get();
+        if clock::now().since(seen) < LATENCY_COUNTS_FOR { latency } else { Duration::ZERO }
+    }
+
+    fn end_inquiry(&self, part: Probe) {
+        let ended = self.inquiries.borrow_mut().remove(&part);
+        ended.into_iter().for_each(|mut inquiry| inquiry.announce(Finding::Up));
     }
 }

@@ -203,7 +203,8 @@ impl BatchError<'_> {
     fn cause(&self) -> Unanswered {
         match self {
             Self::NotSent { .. } => Unanswered::NotSent,
-            Self::Refused(Answer { status: 429, .. }) => Unanswered::Overloaded,
+            // A service that sheds a batch, or is too old to know its kind, is not down.
+            Self::Refused(Answer { status: 404 | 429, .. }) => Unanswered::Overloaded,
             Self::Reset | Self::Refused(_) | Self::Unreadable(_) => Unanswered::Failed,
         }
     }

@@ -8,7 +8,7 @@ use std::{
 use weir_core::{
     digest::ShortDigest,
     idempotency::{Claim, Decision, Outcome, Owner, Record, Settle, State},
-    limits::{self, Charges, Counter, Debt, Verdicts},
+    limits::{self, Charges, Counter, Debt, Verdicts, Wait},
     lookups::{
         CacheRead, CacheWrite, Cached, Check, Fill, Pages, PagesReply, Presence,
         bloom::{Bloom, Layout},
@@ -114,8 +114,11 @@ impl Service {
             counters.push(counter);
         }
         if limits::admits(&charges, &verdicts) {
-            for (charge, mut counter) in charges.into_iter().zip(counters) {
+            for ((charge, mut counter), verdict) in
+                charges.into_iter().zip(counters).zip(&mut verdicts)
+            {
                 counter.take(charge.quota.terms(), charge.cost, now);
+                *verdict = Some(counter.verdict(charge.quota.terms(), Wait::None, now));
                 self.counters.insert(charge.key, counter);
                 *self.charged.entry(charge.limit).or_default() += 1;
             }

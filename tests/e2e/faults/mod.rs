@@ -10,6 +10,7 @@ mod replies;
 mod service;
 mod topologies;
 
+pub use replies::{behind_a_relay, deliver, relay_with};
 use weir_tests::{
     Call, Client, Stack, chaos, eventually,
     traffic::{self, Kind, Pace, Traffic},

@@ -16,7 +16,7 @@ use super::{WITHOUT_THE_SERVICE, ends_with_one_run, filter, order};
 type Damage = fn(&mut Vec<u8>);
 
 /// A stack whose filter calls the returned relay in the service's place.
-async fn behind_a_relay(filter: Value) -> (Stack, App) {
+pub async fn behind_a_relay(filter: Value) -> (Stack, App) {
     let relay = App::start().await;
     let port = relay.address.port();
     let setup = Setup::new(filter).postgres().envoy(move |envoy| {
@@ -27,14 +27,14 @@ async fn behind_a_relay(filter: Value) -> (Stack, App) {
     (setup.start().await, relay)
 }
 
-async fn deliver(service: Client, batch: Received) -> Bytes {
+pub async fn deliver(service: Client, batch: Received) -> Bytes {
     let call = service.post(&batch.path).header("content-type", wire::CONTENT_TYPE);
     let reply = call.body(batch.body).await;
     assert_eq!(reply.status, 200);
     reply.body
 }
 
-fn relay_with(relay: &App, stack: &Stack, damage: Damage) {
+pub fn relay_with(relay: &App, stack: &Stack, damage: Damage) {
     let service = stack.service.client.keep_alive();
     relay.handle(move |batch| {
         let delivered = deliver(service.clone(), batch);

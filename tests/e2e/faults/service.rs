@@ -2,7 +2,7 @@
 
 use weir_tests::{
     Setup, Stack, eventually, join_all, json,
-    traffic::{Allowances, Kind, QUOTA, Traffic},
+    traffic::{Kind, QUOTA, Traffic},
 };
 
 use super::{ORDERS_ARE_REFUSED, WITHOUT_THE_SERVICE, filter, order, runs_of, under_load};
@@ -36,8 +36,7 @@ async fn with_the_service_killed_limits_fall_back_and_keyed_requests_are_refused
     assert_eq!(runs_of(&stack, "new"), 0);
 
     stack.service.restart().await;
-    // Redis never hears of what the proxy admitted by itself.
-    traffic.judge_with(Allowances { refills: 1, ..Allowances::default() }).await;
+    traffic.judge().await;
 }
 
 #[tokio::test]

@@ -3,6 +3,7 @@
 mod credentials;
 mod detached;
 mod endings;
+mod floods;
 mod grpc;
 mod keys;
 mod ledger;

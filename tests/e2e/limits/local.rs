@@ -1,6 +1,6 @@
 //! Counting inside the Envoy process: with no service, and in an outage.
 
-use weir_tests::{Setup, Stack, json};
+use weir_tests::{Setup, Stack, eventually, json};
 
 use super::{from, window, with};
 use crate::{at_once, in_turn, passed};
@@ -49,4 +49,49 @@ async fn an_outage_can_admit_a_share_everything_or_nothing() {
         (denied.outcome().as_str(), denied.header("retry-after")),
         ("503 unavailable", Some("1"))
     );
+}
+
+#[tokio::test]
+async fn an_outage_starts_from_the_stores_last_word_and_is_charged_to_it_afterwards() {
+    let stack = Stack::start(json!({ "limits": [window("device", 5, "1h")] })).await;
+    let (other, _service) = stack.another_proxy().await;
+    let elsewhere = |device| other.client.get("/").header("x-device", device);
+    assert_eq!(passed(&in_turn(5, || elsewhere("spent")).await), 5);
+    assert_eq!(from(&stack, "spent").await.status, 429);
+
+    stack.service.process.kill();
+    weir_tests::sleep_ms(1100).await;
+    assert_eq!(passed(&in_turn(7, || from(&stack, "spent")).await), 0);
+    assert_eq!(passed(&in_turn(7, || from(&stack, "fresh")).await), 5);
+
+    stack.service.restart().await;
+    assert_eq!(passed(&in_turn(7, || from(&stack, "fresh")).await), 0);
+    eventually("the debt is paid", async || stack.envoy.stat("weir_pending").await == 0).await;
+    assert_eq!(passed(&in_turn(7, || elsewhere("fresh")).await), 0);
+}
+
+#[tokio::test]
+async fn a_redis_that_stalls_for_half_a_second_is_no_outage() {
+    let stack = Stack::start(
+        json!({ "service": { "cluster": "weir" }, "limits": [window("device", 5, "1h")] }),
+    )
+    .await;
+    let (other, _service) = stack.another_proxy().await;
+    let elsewhere = || other.client.get("/").header("x-device", "d");
+    eventually("the quota is used up", async || elsewhere().await.status == 429).await;
+    stack.redis.run::<()>(&["CLIENT", "PAUSE", "500"]).await;
+    assert_eq!(passed(&at_once(20, || from(&stack, "d")).await), 0);
+    assert_eq!(stack.envoy.counter("limit__device__fallback").await, 0);
+}
+
+#[tokio::test]
+async fn without_the_registry_devices_behind_one_address_are_counted_by_their_client_id() {
+    let tags = json!({ "client": { "header": "x-client" }, "device": { "registry": "device" } });
+    let filter = json!({ "tags": tags, "registry": { "client": "client" }, "limits": [window("device", 5, "1h")] });
+    let stack = Stack::start(filter).await;
+    stack.service.process.kill();
+    for client in 0..20 {
+        let sent = in_turn(6, || stack.get("/").header("x-client", client.to_string())).await;
+        assert_eq!(passed(&sent), 5, "client {client}");
+    }
 }

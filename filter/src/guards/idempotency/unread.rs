@@ -32,7 +32,7 @@ impl UnreadAnswers {
     pub fn has_room_for(&self, caller: Holder) -> bool {
         let mut answers = self.answers.borrow_mut();
         while answers.pop_front_if(|(until, _)| *until <= clock::now()).is_some() {}
-        self.budget.has_room(caller, Need::New, 0)
+        self.budget.has_room(caller, Need::New, 1)
     }
 
     /// Says whether there was room.

@@ -1,6 +1,6 @@
 //! Gets a verdict: from a remembered refusal, from the service, or from this process's own counts.
 
-use std::{cell::RefCell, rc::Rc};
+use std::{cell::RefCell, rc::Rc, time::Duration};
 
 use strum::IntoStaticStr;
 use weir_core::{
@@ -46,7 +46,7 @@ pub struct Limiter {
     outages: Rc<Outages>,
     on_outage: OnOutage,
     refusals: RefCell<Refusals>,
-    local: LocalCounters,
+    local: Rc<LocalCounters>,
     debts: Rc<Debts>,
 }
 
@@ -54,9 +54,11 @@ impl Limiter {
     pub fn new(runtime: Rc<Runtime>, outages: Rc<Outages>, config: &Config) -> Self {
         let share =
             if runtime.service.is_some() { config.outage_share } else { Percent::default() };
+        let local = Rc::new(LocalCounters::new(runtime.clone(), &config.namespace, share));
         Self {
-            local: LocalCounters::new(runtime.clone(), &config.namespace, share),
-            debts: Debts::new(runtime.clone(), outages.clone(), &config.namespace).into(),
+            debts: Debts::new(runtime.clone(), outages.clone(), local.clone(), &config.namespace)
+                .into(),
+            local,
             runtime,
             outages,
             on_outage: config.on_outage,
@@ -168,7 +170,9 @@ impl Limiter {
             (OnOutage::Local, Some(verdicts)) => verdicts,
             (OnOutage::Local, None) => self.local.charge(charges).await?,
         };
-        limits::taken(charges, &verdicts).for_each(|charge| self.debts.add(charge));
+        for (charge, verdict) in limits::taken(charges, &verdicts) {
+            self.debts.add(charge, Duration::from_micros(verdict.reset));
+        }
         Ok(verdicts)
     }
 

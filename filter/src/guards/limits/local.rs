@@ -91,7 +91,7 @@ impl LocalCounters {
         if !limits::admits(charges, &verdicts) {
             return Ok(verdicts);
         }
-        for charge in limits::taken(charges, &verdicts) {
+        for (charge, _) in limits::taken(charges, &verdicts) {
             self.write(&Taken {
                 key: charge.key,
                 terms: self.terms(charge),
@@ -105,6 +105,16 @@ impl LocalCounters {
             }
         }
         Ok(counters.iter().map(verdict).collect())
+    }
+
+    /// How many of a counter's tokens are taken now.
+    pub fn used(&self, charge: &Charge) -> u32 {
+        let (stored, terms) = (shared::get(&self.bucket_of(&charge.key)), self.terms(charge));
+        let now = clock::now().as_micros();
+        let counter =
+            Counter::at(remove(&mut live_counters(&stored, now), &charge.key), terms, now);
+        let Verdict { size, remaining, .. } = counter.verdict(terms, Wait::None, now);
+        size - remaining
     }
 
     /// Notes what the store decided, at the next [`Self::flush`], so that an outage starts from there.

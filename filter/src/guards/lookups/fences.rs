@@ -59,7 +59,7 @@ impl Fences {
             runtime,
             unreported: TimedLock(["weir/1/cache-behind/", &config.namespace].concat()),
             longest_ttl: ttls.map(|ttl| ttl.duration()).max().unwrap_or_default(),
-            backlog: Budget::new(MAX_BACKLOG),
+            backlog: Budget::for_one_holder(MAX_BACKLOG),
             clearing: RefCell::default(),
         }
     }

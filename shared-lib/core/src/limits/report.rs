@@ -73,9 +73,9 @@ fn seconds(span: Micros) -> u64 {
 pub fn taken<'a>(
     charges: &'a [Charge],
     verdicts: &'a [Option<Verdict>],
-) -> impl Iterator<Item = &'a Charge> {
+) -> impl Iterator<Item = (&'a Charge, Verdict)> {
     let is_admitted = admits(charges, verdicts);
-    let took =
-        move |verdict: &Option<Verdict>| is_admitted && verdict.is_some_and(|it| !it.refuses());
-    charges.iter().zip(verdicts).filter(move |(_, verdict)| took(verdict)).map(|(charge, _)| charge)
+    let decided =
+        charges.iter().zip(verdicts).filter_map(|(charge, verdict)| Some((charge, (*verdict)?)));
+    decided.filter(move |(_, verdict)| is_admitted && !verdict.refuses())
 }
