@@ -3,8 +3,12 @@
 use std::{ffi::OsStr, net::SocketAddr, process::Command};
 
 use tempfile::TempDir;
+use weir_core::{
+    SECOND,
+    wire::{self, Frame, Operation},
+};
 
-use crate::{Client, Process, free_address, sum_of_samples, tools};
+use crate::{Client, NAMESPACE, Process, free_address, sum_of_samples, tools};
 
 pub struct Service {
     pub process: Process,
@@ -40,6 +44,16 @@ impl Service {
         self.process
             .until_ready(async || self.client.get("/healthz").try_send().await.is_ok())
             .await;
+    }
+
+    /// Sends one batch, as the filter does.
+    pub async fn batch<O: Operation>(&self, operations: &[O]) -> Vec<Frame<O::Reply>> {
+        let mut body = wire::begin_batch(NAMESPACE, 10 * SECOND);
+        body.extend(operations.iter().flat_map(wire::encode));
+        let call = self.client.post(O::PATH).header("content-type", wire::CONTENT_TYPE);
+        let reply = call.body(body).await;
+        let frames = wire::split_reply(&reply.body, operations.len()).unwrap();
+        frames.into_iter().map(|frame| wire::decode(frame).unwrap()).collect()
     }
 
     pub async fn metric(&self, prefix: &str) -> f64 {

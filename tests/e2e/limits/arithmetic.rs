@@ -4,7 +4,7 @@ use proptest::{prelude::*, strategy::ValueTree, test_runner::TestRunner};
 use weir::limits::Limiter;
 use weir_core::{
     MILLISECOND, Micros, SECOND,
-    limits::{Charge, Charges, Counter, Quota, Verdict, Wait},
+    limits::{Charges, Counter, Quota, Verdict, Wait},
 };
 use weir_tests::{Redis, eventually};
 
@@ -19,17 +19,7 @@ struct Twins<'l> {
 }
 
 fn charge(key: u128, quota: Quota, cost: u32) -> Charges {
-    let (limit, key, subject) = ("limit".to_owned(), key.to_le_bytes(), Vec::new());
-    Charges(vec![Charge {
-        limit,
-        key,
-        quota,
-        cost,
-        enforced: true,
-        shard: None,
-        subject,
-        refused_locally: 0,
-    }])
+    Charges(vec![super::charge(key, quota, cost)])
 }
 
 impl Twins<'_> {

@@ -12,8 +12,9 @@ use http::{HeaderMap, StatusCode, header::CONTENT_TYPE};
 use weir::{Name, Result, registry::Registry};
 use weir_core::{
     idempotency::{Claim, Settle},
-    limits::Charges,
+    limits::{Charges, Debt},
     lookups::{CacheRead, CacheWrite, Check, Pages},
+    outage::Probe,
     tags::registry::Find,
     wire::{self, Frame, Operation},
 };
@@ -26,12 +27,20 @@ struct Batch<O> {
     operations: Vec<O>,
     /// A little less than the filter will wait.
     timeout: Duration,
+    /// When the service had read it.
+    began: Instant,
 }
 
 pub fn routes() -> Router<Arc<Service>> {
     [
         route(|b: Batch<Charges>| async move {
-            b.service.limiter.charge(&b.namespace, b.operations).await
+            b.service.limiter.charge_by(&b.namespace, b.operations, b.began + b.timeout).await
+        }),
+        route(|b: Batch<Debt>| async move {
+            b.service.limiter.collect_debts(&b.namespace, &b.operations, b.began + b.timeout).await
+        }),
+        route(|b: Batch<Probe>| async move {
+            b.service.prober.probe(&b.service.limiter, &b.namespace, &b.operations).await
         }),
         route(|b: Batch<Claim>| async move {
             b.service.idempotency.claim(&b.namespace, b.operations, b.timeout).await
@@ -54,8 +63,12 @@ pub fn routes() -> Router<Arc<Service>> {
             join_all(runs).await.into_iter().map(Ok).collect()
         }),
         route(|b: Batch<Find>| async move {
-            match Registry::new(b.service.redis.clone(), b.namespace).find(&b.operations).await {
+            match Registry::new(b.service.redis.clone(), b.namespace.clone())
+                .find(&b.operations)
+                .await
+            {
                 Ok(found) => {
+                    b.service.prober.note_registry_read(&b.namespace);
                     found.into_iter().map(|entry| Ok(entry.map(|entry| entry.device))).collect()
                 }
                 Err(error) => vec![Err(error); b.operations.len()],
@@ -85,7 +98,7 @@ where
         metrics::histogram!("weir_batch_size", "kind" => kind).record(operations.len() as f64);
 
         let timeout = Duration::from_micros(timeout / 10 * 9);
-        let answering = answer(Batch { service, namespace, operations, timeout });
+        let answering = answer(Batch { service, namespace, operations, timeout, began });
         // Spawned so that a store that hangs is still reported after the filter has stopped waiting.
         let replies = tokio::spawn(async move {
             let replies = answering.await;

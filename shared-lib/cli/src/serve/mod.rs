@@ -20,7 +20,7 @@ use tracing_subscriber::EnvFilter;
 use weir::{
     Name, Redis,
     idempotency::Idempotency,
-    limits::Limiter,
+    limits::{Limiter, Prober},
     lookups::Lookups,
     registry::{EventWorker, Registry},
 };
@@ -65,6 +65,7 @@ pub struct Service {
     access: Access,
     health: Health,
     limiter: Limiter,
+    prober: Prober,
     /// The registry's connection.
     redis: Redis,
     idempotency: Idempotency,
@@ -84,13 +85,15 @@ pub async fn run(args: Args) -> Result<()> {
 
     let (redis, postgres) = (args.redis.open()?, args.ledger.postgres.open()?);
     let sources = args.sources.open(&args.ledger.postgres)?.into_iter().map(|(_, source)| source);
+    let registry = redis.separate();
     let service = Arc::new(Service {
         access,
         health: Health::new(redis.clone(), postgres)?,
         limiter: Limiter::new(redis.clone()),
+        prober: Prober::new(registry.clone()),
         idempotency: args.ledger.open(redis.separate())?,
         lookups: Lookups::new(redis.separate(), sources.collect(), args.feed_retention.duration()),
-        redis: redis.separate(),
+        redis: registry,
     });
     // This also makes the ledger's tables, as soon as Postgres answers.
     let _pruning = service.idempotency.keep_pruning();

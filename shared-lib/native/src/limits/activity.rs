@@ -7,6 +7,7 @@ use std::{
     sync::{Mutex, PoisonError},
 };
 
+use futures_util::future::join_all;
 use serde::{Deserialize, Serialize};
 use weir_core::{
     Micros, SECOND,
@@ -132,7 +133,8 @@ impl Activity {
             std::mem::replace(&mut *all, (at, HashMap::new()))
         };
         let seconds = at.saturating_sub(since).max(SECOND) as f64 / SECOND as f64;
-        for (namespace, seen) in namespaces {
+        // Side by side, since one namespace may be on a Cluster node that hangs.
+        let writes = namespaces.into_iter().map(|(namespace, seen)| {
             let (limits, reports) = (limits_key(&namespace), reports_key(&namespace));
             let mut pipeline = redis::pipe();
             for limit in seen.limits.values().flatten() {
@@ -143,9 +145,9 @@ impl Activity {
             pipeline.hset(&reports, self.replica, to_json(&report));
             // The first writer sets the expiry, so reports of replicas that have gone do not pile up.
             pipeline.cmd("EXPIRE").arg(&reports).arg(600).arg("NX");
-            self.redis.run_all::<()>(&pipeline).await?;
-        }
-        Ok(())
+            async move { self.redis.run_all::<()>(&pipeline).await }
+        });
+        join_all(writes).await.into_iter().collect()
     }
 }
 

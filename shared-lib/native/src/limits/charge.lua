@@ -6,15 +6,18 @@
 -- ARGV[1]   the charges, request after request, each a CHARGE
 -- ARGV[2]   optional: the time in microseconds, in place of Redis's clock
 --
--- Returns a VERDICT for each charge, joined. A wait of -1 means never.
+-- Returns a VERDICT for each charge, joined, and then '+' if anything was taken. A wait of -1 means
+-- never.
 --
 -- A counter is 'c' and a CELL, or 'w' and one STAMP for each token taken, oldest first.
 -- Numbers are packed as doubles, because Lua prints only 14 of their digits.
-local CHARGE = '>I4BBBdddd' -- key's index, is last, is enforced, is cell, size, step, unit, cost
+local CHARGE = '>I4BBBdddd' -- key's index, is last, mode, is cell, size, step, unit, cost
 local OVERRIDE = '>Bdddd' -- is cell, size, step, unit, when it expires
 local VERDICT = '>ddddd' -- wait, remaining, reset, size, span
 local CELL = '>ddd' -- at, debt, unit
 local STAMP = '>d'
+-- Modes. With neither, a charge is counted but refuses nothing. A debt takes as much as is left.
+local ENFORCED, DEBT = 1, 2
 local CELL_MARK = string.byte('c')
 
 local pack, read = struct.pack, struct.unpack
@@ -104,8 +107,8 @@ local charges, offset = ARGV[1], 1
 local verdicts, resets = {}, {}
 local request, count, admitted = {}, 0, true
 while offset <= #charges do
-  local key_index, last, enforced, is_cell, size, step, unit, cost
-  key_index, last, enforced, is_cell, size, step, unit, cost, offset =
+  local key_index, last, mode, is_cell, size, step, unit, cost
+  key_index, last, mode, is_cell, size, step, unit, cost, offset =
     read(CHARGE, charges, offset)
 
   local override = has_overrides and redis.call('HGET', KEYS[1], KEYS[key_index])
@@ -115,8 +118,9 @@ while offset <= #charges do
 
   local kind = is_cell == 1 and cell or window
   local state, at = kind.load(values[key_index], size, step, unit)
+  if mode == DEBT then cost = min(cost, max(0, size - kind.usage(state, size, step, unit))) end
   local wait = cost > size and -1 or kind.wait(state, size - cost, step, unit)
-  if wait ~= 0 and enforced == 1 then admitted = false end
+  if wait ~= 0 and mode == ENFORCED then admitted = false end
   count = count + 1
   request[count] = { key_index, kind, state, at, wait, size, step, unit, cost }
 
@@ -137,4 +141,5 @@ for key_index, reset in pairs(resets) do
   -- The spare second covers the gap between this clock and the one that expires keys.
   redis.call('SET', KEYS[key_index], values[key_index], 'PX', string.format('%d', reset / 1000 + 1000))
 end
+if next(resets) then verdicts[#verdicts + 1] = '+' end
 return table.concat(verdicts)

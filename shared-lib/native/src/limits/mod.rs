@@ -1,20 +1,30 @@
 //! Exact limits, decided in Redis.
 
 mod activity;
+mod batch;
 mod operator;
+mod prober;
 mod script;
+mod slots;
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 pub use activity::{KeyTraffic, KnownLimit};
 pub use operator::{Counter, Operator, Override};
+pub use prober::Prober;
 use weir_core::{
     Micros,
-    limits::{Charge, Charges, Verdict, admits},
+    limits::{Charges, Debt, Verdict},
 };
 
 use crate::{Background, Name, Redis, Result};
 use activity::Activity;
+use batch::Batch;
+use script::Purpose;
+use slots::Slots;
 
 const PUBLISH_EVERY: Duration = Duration::from_secs(1);
 
@@ -23,6 +33,7 @@ pub type Verdicts = Vec<Option<Verdict>>;
 
 pub struct Limiter {
     redis: Redis,
+    slots: Slots,
     activity: Arc<Activity>,
     _publisher: Background,
 }
@@ -35,14 +46,23 @@ impl Limiter {
             let activity = published.clone();
             async move { activity.publish().await }
         });
-        Self { redis, activity, _publisher: publisher }
+        Self { slots: Slots::new(redis.clone()), redis, activity, _publisher: publisher }
     }
 
     /// Decides each request in turn, on Redis's clock.
     pub async fn charge(&self, namespace: &Name, requests: Vec<Charges>) -> Vec<Result<Verdicts>> {
-        let verdicts = self.charge_at(namespace, &requests, None).await;
-        self.activity.record(namespace, requests, &verdicts);
-        verdicts
+        self.charge_and_record(namespace, requests, None).await
+    }
+
+    /// As [`Self::charge`], but ends by the deadline, with an error for each request whose slot has
+    /// not answered. Nothing is sent after the deadline, or to a slot that has a call overdue.
+    pub async fn charge_by(
+        &self,
+        namespace: &Name,
+        requests: Vec<Charges>,
+        deadline: Instant,
+    ) -> Vec<Result<Verdicts>> {
+        self.charge_and_record(namespace, requests, Some(deadline)).await
     }
 
     /// As [`Self::charge`], but on the caller's clock if `at` is given.
@@ -52,34 +72,35 @@ impl Limiter {
         requests: &[Charges],
         at: Option<Micros>,
     ) -> Vec<Result<Verdicts>> {
-        let mut all: Vec<Result<Verdicts>> =
-            requests.iter().map(|Charges(charges)| Ok(vec![None; charges.len()])).collect();
-        // Sharded limits go first, so that one noisy device cannot drain a wider limit.
-        for sharded in [true, false] {
-            let in_round = |charge: &&Charge| charge.shard.is_some() == sharded;
-            let open = requests.iter().zip(&mut all).filter(|(Charges(charges), so_far)| {
-                charges.iter().any(|charge| in_round(&charge))
-                    && so_far.as_ref().is_ok_and(|verdicts| admits(charges, verdicts))
-            });
-            let open: Vec<_> = open.collect();
-            let asked = open.iter().map(|(Charges(own), _)| own.iter().filter(in_round).collect());
-            let asked: Vec<Vec<&Charge>> = asked.collect();
-            let shard =
-                |own: &Vec<&Charge>| own.first().and_then(|c| script::shard(c)).unwrap_or(0);
-            let run = |group| script::charge(&self.redis, namespace, group, at);
-            let replies = self.redis.per_slot(asked, shard, run).await;
+        Batch { at, ..self.batch(namespace, None) }.decide(requests).await
+    }
 
-            for ((Charges(charges), so_far), reply) in open.into_iter().zip(replies) {
-                match (so_far, reply) {
-                    (Ok(verdicts), Ok(reply)) => {
-                        let slots = charges.iter().zip(verdicts).filter(|(c, _)| in_round(c));
-                        slots.zip(reply).for_each(|((_, slot), verdict)| *slot = Some(verdict));
-                    }
-                    (so_far, Err(error)) => *so_far = Err(error),
-                    (Err(_), Ok(_)) => {}
-                }
-            }
-        }
-        all
+    /// Takes each debt's tokens, or all that are left. The deadline is as in [`Self::charge_by`].
+    pub async fn collect_debts(
+        &self,
+        namespace: &Name,
+        debts: &[Debt],
+        deadline: Instant,
+    ) -> Vec<Result<()>> {
+        let batch = self.batch(namespace, Some(deadline));
+        let debts: Vec<_> = debts.iter().map(|Debt(charge)| vec![charge]).collect();
+        let run = |group| batch.call(group, Purpose::CollectDebt);
+        let replies = self.redis.per_slot(debts, |own| script::shard(own[0]), run).await;
+        replies.into_iter().map(|reply| reply.map(drop)).collect()
+    }
+
+    async fn charge_and_record(
+        &self,
+        namespace: &Name,
+        requests: Vec<Charges>,
+        deadline: Option<Instant>,
+    ) -> Vec<Result<Verdicts>> {
+        let verdicts = self.batch(namespace, deadline).decide(&requests).await;
+        self.activity.record(namespace, requests, &verdicts);
+        verdicts
+    }
+
+    fn batch<'b>(&'b self, namespace: &'b Name, deadline: Option<Instant>) -> Batch<'b> {
+        Batch { redis: &self.redis, slots: &self.slots, namespace, at: None, deadline }
     }
 }

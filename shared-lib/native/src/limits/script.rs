@@ -8,17 +8,21 @@ use weir_core::{
     limits::{Algorithm, Charge, Quota, Verdict, Wait},
 };
 
-use crate::{Name, Redis, Result, stores::redis::script};
+use super::slots::Access;
+use crate::{
+    Name, Redis, Result,
+    stores::{
+        redis::script,
+        redis_cluster::{SLOTS, slot_of},
+    },
+};
 
 script!(CHARGE, "charge.lua");
 
 /// For each 256th of the Cluster's slots, the first hash tag of the form `shard.N` that falls in it.
 /// Tags taken at random would load a few nodes unevenly.
 static SHARD_TAGS: LazyLock<[String; 256]> = LazyLock::new(|| {
-    const SLOTS: u16 = 16_384;
-    let place = |tag: &str| {
-        crc16::State::<crc16::XMODEM>::calculate(tag.as_bytes()) % SLOTS / (SLOTS / 256)
-    };
+    let place = |tag: &str| slot_of(tag.as_bytes()) / (SLOTS / 256);
     let mut tags = [const { String::new() }; 256];
     for tag in (0..10_000).rev().map(|number| format!("shard.{number}")) {
         let place = usize::from(place(&tag));
@@ -45,9 +49,13 @@ pub fn counter_key(namespace: &Name, charge: &Charge) -> String {
     key
 }
 
-/// Outside a Cluster one script call serves every shard, so they share their overrides.
+/// Outside a Cluster one script call serves every shard, so they share what is not a counter.
+pub fn slot_prefix(redis: &Redis, namespace: &Name, shard: Option<u8>) -> String {
+    prefix(namespace, shard.filter(|_| redis.is_cluster()))
+}
+
 pub fn overrides_key(redis: &Redis, namespace: &Name, shard: Option<u8>) -> String {
-    prefix(namespace, shard.filter(|_| redis.is_cluster())) + "overrides"
+    slot_prefix(redis, namespace, shard) + "overrides"
 }
 
 pub fn pack_quota(quota: &Quota, packed: &mut Vec<u8>) {
@@ -58,6 +66,15 @@ pub fn pack_quota(quota: &Quota, packed: &mut Vec<u8>) {
     }
 }
 
+/// What the script does with a charge that does not fit.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Purpose {
+    /// Refuses it.
+    Decide,
+    /// Takes what is left.
+    CollectDebt,
+}
+
 /// Decides requests whose charges all share one slot.
 pub async fn charge(
     redis: &Redis,
@@ -65,35 +82,71 @@ pub async fn charge(
     requests: Vec<Vec<&Charge>>,
     at: Option<Micros>,
 ) -> Result<Vec<Vec<Verdict>>> {
-    let slot = requests.iter().flatten().next().and_then(|charge| shard(charge));
-    let mut keys = vec![overrides_key(redis, namespace, slot)];
-    let mut key_indexes = HashMap::with_capacity(requests.len());
-    let mut packed = Vec::with_capacity(requests.len() * 64);
-    for request in &requests {
-        for (index, charge) in request.iter().enumerate() {
-            let key_index = key_indexes.entry(charge.key).or_insert_with(|| {
-                keys.push(counter_key(namespace, charge));
-                keys.len() as u32
-            });
-            packed.extend(key_index.to_be_bytes());
-            packed.extend([u8::from(index + 1 == request.len()), charge.enforced.into()]);
-            pack_quota(&charge.quota, &mut packed);
-            packed.extend(f64::from(charge.cost).to_be_bytes());
-        }
-    }
-    let reply: Vec<u8> = redis.eval(&CHARGE, &keys, (packed, at)).await?;
+    let call = Call::new(redis.clone(), namespace, &requests, Purpose::Decide);
+    Ok(call.run(at).await?.0)
+}
 
-    let numbers: Vec<f64> = reply.as_chunks().0.iter().map(|&n| f64::from_be_bytes(n)).collect();
-    let mut verdicts = numbers.as_chunks().0.iter().map(|&[wait, remaining, reset, size, span]| {
-        let wait = match wait {
-            0.0 => Wait::None,
-            ..0.0 => Wait::Forever,
-            wait => Wait::For(wait as Micros),
-        };
-        let (reset, span) = (reset as Micros, span as Micros);
-        Verdict { wait, remaining: remaining as u32, reset, size: size as u32, span }
-    });
-    Ok(requests.iter().map(|request| verdicts.by_ref().take(request.len()).collect()).collect())
+/// One run of the script. It borrows nothing, so it can outlive the batch that made it.
+pub struct Call {
+    redis: Redis,
+    keys: Vec<String>,
+    packed: Vec<u8>,
+    /// How many charges each request has.
+    lengths: Vec<usize>,
+}
+
+impl Call {
+    /// All of the charges must share one slot.
+    pub fn new(
+        redis: Redis,
+        namespace: &Name,
+        requests: &[Vec<&Charge>],
+        purpose: Purpose,
+    ) -> Self {
+        const DEBT: u8 = 2;
+        let slot = requests.iter().flatten().next().and_then(|charge| shard(charge));
+        let mut keys = vec![overrides_key(&redis, namespace, slot)];
+        let mut key_indexes = HashMap::with_capacity(requests.len());
+        let mut packed = Vec::with_capacity(requests.len() * 64);
+        for request in requests {
+            for (index, charge) in request.iter().enumerate() {
+                let key_index = key_indexes.entry(charge.key).or_insert_with(|| {
+                    keys.push(counter_key(namespace, charge));
+                    keys.len() as u32
+                });
+                let mode = match purpose {
+                    Purpose::Decide => charge.enforced.into(),
+                    Purpose::CollectDebt => DEBT,
+                };
+                packed.extend(key_index.to_be_bytes());
+                packed.extend([u8::from(index + 1 == request.len()), mode]);
+                pack_quota(&charge.quota, &mut packed);
+                packed.extend(f64::from(charge.cost).to_be_bytes());
+            }
+        }
+        Self { redis, keys, packed, lengths: requests.iter().map(Vec::len).collect() }
+    }
+
+    pub async fn run(self, at: Option<Micros>) -> Result<(Vec<Vec<Verdict>>, Access)> {
+        let reply: Vec<u8> = self.redis.eval(&CHARGE, &self.keys, (self.packed, at)).await?;
+        let (numbers, mark) = reply.as_chunks();
+        let access = if mark.is_empty() { Access::Read } else { Access::Write };
+
+        let numbers: Vec<f64> = numbers.iter().map(|&n| f64::from_be_bytes(n)).collect();
+        let mut verdicts = numbers.as_chunks().0.iter().map(unpack_verdict);
+        let of_request = |length| verdicts.by_ref().take(length).collect();
+        Ok((self.lengths.into_iter().map(of_request).collect(), access))
+    }
+}
+
+fn unpack_verdict(&[wait, remaining, reset, size, span]: &[f64; 5]) -> Verdict {
+    let wait = match wait {
+        0.0 => Wait::None,
+        ..0.0 => Wait::Forever,
+        wait => Wait::For(wait as Micros),
+    };
+    let (reset, span) = (reset as Micros, span as Micros);
+    Verdict { wait, remaining: remaining as u32, reset, size: size as u32, span }
 }
 
 #[cfg(test)]

@@ -4,6 +4,8 @@ pub(crate) mod migrate;
 pub(crate) mod postgres;
 mod postgres_tls;
 pub(crate) mod redis;
+pub(crate) mod redis_cluster;
+mod redis_link;
 mod redis_topology;
 
 use std::{

@@ -1,31 +1,32 @@
-//! One shared connection to Redis, made again whenever it goes bad.
+//! Commands and scripts, for a Redis of any topology.
 
-use std::{
-    sync::{Arc, Mutex, MutexGuard, PoisonError},
-    time::Duration,
-};
+use std::{sync::Arc, time::Instant};
 
-use futures_util::{
-    FutureExt,
-    future::{BoxFuture, Shared},
-};
-use redis::{Arg, Cmd, FromRedisValue, Pipeline, RedisError, RedisResult, ToRedisArgs, Value};
+use futures_util::future::select_ok;
+use redis::{Arg, Cmd, FromRedisValue, Pipeline, RedisResult, ToRedisArgs, Value};
 use serde::{Serialize, de::DeserializeOwned};
 
-use super::redis_topology::{Connection, Topology};
+use super::{
+    redis_cluster::Cluster,
+    redis_link::{Link, Request},
+    redis_topology::Topology,
+};
 use crate::{Error, Result, grouped::in_groups};
 
-const TIMEOUT: Duration = Duration::from_secs(3);
-
-/// Standalone Redis or Valkey, a Sentinel group, or a Cluster. Clones share one connection.
+/// Standalone Redis or Valkey, a Sentinel group, or a Cluster. Clones share one connection to each
+/// server.
 #[derive(Clone)]
 pub struct Redis {
     topology: Arc<Topology>,
-    connection: Arc<Mutex<Option<Connecting>>>,
+    connection: Connection,
+    send_by: Option<Instant>,
 }
 
-/// Everyone waits on the same attempt, so a slow one finishes however many are queued behind it.
-type Connecting = Shared<BoxFuture<'static, Result<Connection>>>;
+#[derive(Clone)]
+enum Connection {
+    Single(Arc<Link>),
+    Cluster(Arc<Cluster>),
+}
 
 pub(crate) struct Script {
     source: &'static str,
@@ -52,17 +53,38 @@ impl Redis {
     /// also as `rediss`. It connects on first use.
     pub fn new(url: &str) -> Result<Self> {
         super::tls_provider();
-        Ok(Self { topology: Topology::parse(url)?.into(), connection: Arc::default() })
+        Ok(Self::to(Topology::parse(url)?.into()))
+    }
+
+    fn to(topology: Arc<Topology>) -> Self {
+        let connection = match &*topology {
+            Topology::Single(server) => Connection::Single(Link::new(server.clone()).into()),
+            Topology::Cluster(seeds) => Connection::Cluster(Cluster::new(seeds).into()),
+        };
+        Self { topology, connection, send_by: None }
     }
 
     /// The same Redis over a connection of its own, so that large values delay nobody else.
     #[must_use]
     pub fn separate(&self) -> Self {
-        Self { topology: self.topology.clone(), connection: Arc::default() }
+        Self::to(self.topology.clone())
     }
 
+    /// The same connection, for work that is useless once `deadline` has passed.
+    pub(crate) fn sending_by(&self, deadline: Option<Instant>) -> Self {
+        Self { send_by: deadline, ..self.clone() }
+    }
+
+    /// A Cluster answers while any third of its slots does, so one lost node takes no service down.
     pub async fn ping(&self) -> Result<()> {
-        self.run(redis::cmd("EXISTS").arg("weir:ping")).await
+        let thirds = ["weir:{b}:ping", "weir:{c}:ping", "weir:{a}:ping"];
+        let pings = thirds.into_iter().take(if self.is_cluster() { 3 } else { 1 });
+        let pings: Vec<_> = pings.map(|key| Box::pin(self.exists(key))).collect();
+        select_ok(pings).await.map(drop)
+    }
+
+    async fn exists(&self, key: &str) -> Result<bool> {
+        self.run(redis::cmd("EXISTS").arg(key)).await
     }
 
     /// The `maxmemory-policy` of any node that may evict keys, which would refill quotas.
@@ -83,16 +105,12 @@ impl Redis {
     }
 
     pub(crate) async fn run<T: FromRedisValue>(&self, command: &Cmd) -> Result<T> {
-        let command = command.clone();
-        parse(self.send(|mut connection| async move { connection.command(&command).await }).await?)
+        self.spawn(Request::Command(command.clone()), None).await
     }
 
     /// All of the pipeline's keys must be in one slot.
     pub(crate) async fn run_all<T: FromRedisValue>(&self, pipeline: &Pipeline) -> Result<T> {
-        let pipeline = pipeline.clone();
-        parse(
-            self.send(|mut connection| async move { connection.pipeline(&pipeline).await }).await?,
-        )
+        self.spawn(Request::Pipeline(pipeline.clone()), None).await
     }
 
     /// The values of a hash. One that this release cannot read is left out.
@@ -107,17 +125,9 @@ impl Redis {
         keys: &[impl ToRedisArgs + Sync],
         arguments: impl ToRedisArgs + Sync,
     ) -> Result<T> {
-        let (source, mut by_hash) = (script.source, redis::cmd("EVALSHA"));
+        let mut by_hash = redis::cmd("EVALSHA");
         by_hash.arg(&script.hash).arg(keys.len()).arg(keys).arg(&arguments);
-        let reply = self.send(move |mut connection| async move {
-            match connection.command(&by_hash).await {
-                Err(error) if error.code() == Some("NOSCRIPT") => {
-                    connection.command(&with_source(&by_hash, source)).await
-                }
-                reply => reply,
-            }
-        });
-        parse(reply.await?)
+        self.spawn(Request::Command(by_hash), Some(script.source)).await
     }
 
     /// Calls `run` once for the items of each Cluster slot, or once for all outside a Cluster.
@@ -134,46 +144,35 @@ impl Redis {
         in_groups(items, slot, |_, group| run(group)).await
     }
 
-    /// The call runs as a task of its own. A filter gives up long before [`TIMEOUT`], and if that
+    /// The call runs as a task of its own. A filter gives up long before a link does, and if that
     /// cancelled the wait, a connection that has fallen silent would never be detected.
     ///
-    /// A command that may have been applied is never sent again here.
-    async fn send<F>(&self, call: impl FnOnce(Connection) -> F + Send + 'static) -> Result<Value>
-    where
-        F: Future<Output = RedisResult<Value>> + Send,
-    {
+    /// `source` is the script that the request names, in case Redis does not have it.
+    async fn spawn<T: FromRedisValue>(
+        &self,
+        request: Request,
+        source: Option<&'static str>,
+    ) -> Result<T> {
         let redis = self.clone();
         let task = tokio::spawn(async move {
-            let used = redis.connect();
-            let attempt = async {
-                match with_timeout(call(used.clone().await?)).await? {
-                    Err(error) if needs_reconnect(&error) => Err(Error::from(error)),
-                    reply => Ok(reply),
+            match (redis.send(&request).await, &request, source) {
+                (Err(error), Request::Command(by_hash), Some(source))
+                    if error.code() == Some("NOSCRIPT") =>
+                {
+                    redis.send(&Request::Command(with_source(by_hash, source))).await
                 }
-            };
-            let discard =
-                |_: &Error| drop(redis.current().take_if(|current| current.ptr_eq(&used)));
-            Ok(attempt.await.inspect_err(discard)??)
+                (reply, ..) => reply,
+            }
         });
-        task.await.map_err(|error| Error::Redis(error.to_string()))?
+        parse(task.await.map_err(|error| Error::Redis(error.to_string()))??)
     }
 
-    fn connect(&self) -> Connecting {
-        let begin = || {
-            let topology = self.topology.clone();
-            async move { Ok(with_timeout(topology.connect()).await??) }.boxed().shared()
-        };
-        self.current().get_or_insert_with(begin).clone()
+    async fn send(&self, request: &Request) -> RedisResult<Value> {
+        match &self.connection {
+            Connection::Single(link) => link.send(request, self.send_by).await,
+            Connection::Cluster(cluster) => cluster.send(request, self.send_by).await,
+        }
     }
-
-    fn current(&self) -> MutexGuard<'_, Option<Connecting>> {
-        self.connection.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-}
-
-async fn with_timeout<T>(reply: impl Future<Output = T>) -> Result<T> {
-    let reply = tokio::time::timeout(TIMEOUT, reply).await;
-    reply.map_err(|_| Error::Redis(format!("no answer within {TIMEOUT:?}")))
 }
 
 /// The `EVAL` that does what this `EVALSHA` would have.
@@ -186,13 +185,6 @@ fn with_source(by_hash: &Cmd, source: &str) -> Cmd {
         }
     }
     command
-}
-
-/// After a failover the socket may stay open, but lead to a replica.
-fn needs_reconnect(error: &RedisError) -> bool {
-    error.is_io_error()
-        || error.is_unrecoverable_error()
-        || matches!(error.code(), Some("READONLY" | "MASTERDOWN" | "NOAUTH"))
 }
 
 fn parse<T: FromRedisValue>(value: Value) -> Result<T> {

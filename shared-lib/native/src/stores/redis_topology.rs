@@ -3,11 +3,9 @@
 use std::time::Duration;
 
 use redis::{
-    AsyncConnectionConfig, Client, Cmd, ConnectionAddr, ConnectionInfo, IntoConnectionInfo,
-    Pipeline, RedisResult, TlsMode, Value,
-    aio::{ConnectionLike, MultiplexedConnection},
-    cluster::ClusterClientBuilder,
-    cluster_async::ClusterConnection,
+    AsyncConnectionConfig, Client, ConnectionAddr, ConnectionInfo, IntoConnectionInfo, RedisResult,
+    TlsMode,
+    aio::MultiplexedConnection,
     io::tcp::TcpSettings,
     sentinel::{Sentinel, SentinelNodeConnectionInfo},
 };
@@ -17,15 +15,16 @@ use crate::{Error, Result};
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(1);
 
 pub enum Topology {
-    Standalone(Box<ConnectionInfo>),
-    Sentinel { sentinels: Vec<ConnectionInfo>, master: String, login: Box<ConnectionInfo> },
+    Single(Server),
+    /// Never empty.
     Cluster(Vec<ConnectionInfo>),
 }
 
+/// How to find one server.
 #[derive(Clone)]
-pub enum Connection {
-    Single(MultiplexedConnection),
-    Cluster(ClusterConnection),
+pub enum Server {
+    Fixed(Box<ConnectionInfo>),
+    Sentinel { sentinels: Vec<ConnectionInfo>, master: String, login: Box<ConnectionInfo> },
 }
 
 impl Topology {
@@ -47,7 +46,7 @@ impl Topology {
         };
         let (scheme, rest) = url.split_once("://")?;
         let Some((scheme, kind @ ("cluster" | "sentinel"))) = scheme.split_once('+') else {
-            return Some(Self::Standalone(Box::new(info(url)?)));
+            return Some(Self::Single(Server::Fixed(Box::new(info(url)?))));
         };
         let (login, rest) = rest.split_at(rest.rfind('@').map_or(0, |at| at + 1));
         let (rest, query) = rest.split_once('?').unwrap_or((rest, ""));
@@ -62,16 +61,18 @@ impl Topology {
             "" => String::new(),
             query => format!("{}@", query.strip_prefix("sentinel_login=")?),
         };
-        Some(Self::Sentinel {
+        Some(Self::Single(Server::Sentinel {
             sentinels: nodes(&sentinel_login)?,
             master: Some(master).filter(|name| !name.is_empty())?.to_owned(),
             login: Box::new(nodes(login)?.pop()?),
-        })
+        }))
     }
+}
 
-    pub async fn connect(&self) -> RedisResult<Connection> {
+impl Server {
+    pub async fn connect(&self) -> RedisResult<MultiplexedConnection> {
         let client = match self {
-            Self::Standalone(info) => Client::open((**info).clone())?,
+            Self::Fixed(info) => Client::open((**info).clone())?,
             Self::Sentinel { sentinels, master, login } => {
                 let mut node = SentinelNodeConnectionInfo::default()
                     .set_redis_connection_info(login.redis_settings().clone());
@@ -83,38 +84,10 @@ impl Topology {
                 let address = found.get_connection_info().addr().clone();
                 Client::open((**login).clone().set_addr(address))?
             }
-            Self::Cluster(nodes) => {
-                // Enough retries to follow a slot that moves, and soon enough to be of use.
-                // This client also resends after a broken socket, which can charge a limit twice.
-                let cluster = ClusterClientBuilder::new(nodes.clone())
-                    .connection_timeout(CONNECT_TIMEOUT)
-                    .tcp_settings(TcpSettings::default().set_nodelay(true))
-                    .retries(8)
-                    .min_retry_wait(5)
-                    .max_retry_wait(40);
-                return Ok(Connection::Cluster(cluster.build()?.get_async_connection().await?));
-            }
         };
         let config = AsyncConnectionConfig::new()
             .set_connection_timeout(Some(CONNECT_TIMEOUT))
             .set_response_timeout(None);
-        Ok(Connection::Single(client.get_multiplexed_async_connection_with_config(&config).await?))
-    }
-}
-
-impl Connection {
-    pub async fn command(&mut self, command: &Cmd) -> RedisResult<Value> {
-        let reply = match self {
-            Self::Single(connection) => connection.req_packed_command(command).await,
-            Self::Cluster(connection) => connection.req_packed_command(command).await,
-        };
-        reply?.extract_error()
-    }
-
-    pub async fn pipeline(&mut self, pipeline: &Pipeline) -> RedisResult<Value> {
-        match self {
-            Self::Single(connection) => pipeline.query_async(connection).await,
-            Self::Cluster(connection) => pipeline.query_async(connection).await,
-        }
+        client.get_multiplexed_async_connection_with_config(&config).await
     }
 }

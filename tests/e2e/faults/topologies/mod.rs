@@ -2,6 +2,7 @@
 
 mod certificates;
 mod cluster;
+mod hung_node;
 mod sentinel;
 mod sslmode;
 mod standalone;
