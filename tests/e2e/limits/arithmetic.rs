@@ -5,11 +5,14 @@ use weir::limits::Limiter;
 use weir_core::{
     MILLISECOND, Micros, SECOND,
     limits::{Charges, Counter, Quota, Verdict, Wait},
+    wire,
 };
 use weir_tests::{Redis, eventually};
 
 /// As large as a real clock, where a double has no digits to spare.
 const START: Micros = 1_800_000_000_000_001;
+/// Where the counter of key 0 is stored.
+const KEY: &str = "weir:{test}:AAAAAAAAAAAAAAAAAAAAAA";
 
 /// One key, counted by both.
 struct Twins<'l> {
@@ -25,6 +28,7 @@ fn charge(key: u128, quota: Quota, cost: u32) -> Charges {
 impl Twins<'_> {
     async fn charge(&mut self, quota: Quota, cost: u32, since_start: Micros) -> Verdict {
         let (now, terms) = (START + since_start, quota.terms());
+        self.counter.iter_mut().for_each(|counter| counter.rewind(now));
         let mut counter = Counter::at(self.counter.clone(), terms, now);
         let wait = counter.wait(terms, cost, now);
         if wait == Wait::None && cost > 0 {
@@ -116,6 +120,97 @@ async fn changing_the_algorithm_refills_nothing() {
 }
 
 #[tokio::test]
+async fn a_clock_that_steps_back_stops_no_refill_and_gives_no_token() {
+    const STEP: Micros = 600 * SECOND;
+    on_one_key(async |mut twins| {
+        let cell = Quota::cell(1, SECOND, 2).unwrap();
+        assert_eq!(twins.charge(cell, 2, STEP).await.remaining, 0);
+        assert_eq!(twins.charge(cell, 1, 0).await.wait, Wait::For(SECOND));
+        assert_eq!(twins.charge(cell, 1, SECOND - 1).await.wait, Wait::For(1));
+        assert_eq!(twins.charge(cell, 1, SECOND).await.wait, Wait::None);
+        assert!(twins.charge(cell, 1, SECOND).await.refuses());
+
+        for cost in [1, 3] {
+            (twins.key, twins.counter) = (cost.into(), None);
+            let window = Quota::window(2 * cost, 10 * SECOND).unwrap();
+            twins.charge(window, cost, STEP).await;
+            twins.charge(window, cost, STEP + 4 * SECOND).await;
+            assert_eq!(twins.charge(window, cost, 0).await.wait, Wait::For(6 * SECOND));
+            assert_eq!(twins.charge(window, cost, 6 * SECOND - 1).await.wait, Wait::For(1));
+            assert_eq!(twins.charge(window, cost, 6 * SECOND).await.wait, Wait::None);
+            assert_eq!(twins.charge(window, cost, 6 * SECOND).await.wait, Wait::For(4 * SECOND));
+        }
+    })
+    .await;
+}
+
+async fn stored_bytes(redis: &Redis) -> usize {
+    redis.run(&["STRLEN", KEY]).await
+}
+
+#[tokio::test]
+async fn a_window_takes_space_by_requests_and_not_by_tokens() {
+    let redis = Redis::start().await;
+    let mut twins = Twins { limiter: &Limiter::new(redis.client()), key: 0, counter: None };
+    let quota = Quota::window(10_000, 60 * SECOND).unwrap();
+    assert_eq!(twins.charge(quota, 10_000, 0).await.remaining, 0);
+    assert_eq!(stored_bytes(&redis).await, 35);
+    assert!(wire::encode(&twins.counter.clone().unwrap()).len() < 16);
+
+    // The log is never empty, so its running count wraps.
+    for step in 3..40 {
+        assert!(!twins.charge(quota, 3333, step * 20 * SECOND).await.refuses());
+        twins.charge(quota, 5000 + 3333, step * 20 * SECOND).await;
+    }
+    assert_eq!(stored_bytes(&redis).await, 55);
+}
+
+/// What release 0.1.0's script leaves of a window after it has charged `cost`.
+async fn remaining_in_release_1(
+    redis: &Redis,
+    quota: Quota,
+    cost: u32,
+    since_start: Micros,
+) -> f64 {
+    let terms = quota.terms();
+    let mut packed = vec![0, 0, 0, 2, 1, 1, 0];
+    for number in [terms.size, terms.step, terms.unit, cost.into()] {
+        packed.extend((number as f64).to_be_bytes());
+    }
+    let mut connection =
+        redis::Client::open(redis.url()).unwrap().get_multiplexed_async_connection().await.unwrap();
+    let mut eval = redis::cmd("EVAL");
+    eval.arg(include_str!("../../fixtures/charge-1.lua")).arg((2, "weir:{test}:overrides", KEY));
+    let verdict: Vec<u8> =
+        eval.arg(packed).arg(START + since_start).query_async(&mut connection).await.unwrap();
+    f64::from_be_bytes(verdict.as_chunks().0[1])
+}
+
+#[tokio::test]
+async fn release_1_shares_a_window_exactly_at_cost_1_and_otherwise_admits_no_more() {
+    let redis = Redis::start().await;
+    let limiter = Limiter::new(redis.client());
+    let quota = Quota::window(100, 60 * SECOND).unwrap();
+    let new = async |cost, seconds: u64| {
+        let (requests, at) = ([charge(0, quota, cost)], Some(START + seconds * SECOND));
+        let verdicts = limiter.charge_at(&"test".parse().unwrap(), &requests, at).await;
+        verdicts[0].as_ref().unwrap()[0].unwrap().remaining
+    };
+    let old = async |cost, seconds: u64| {
+        remaining_in_release_1(&redis, quota, cost, seconds * SECOND).await as u32
+    };
+    assert_eq!([new(1, 0).await, old(1, 10).await, new(1, 20).await], [99, 98, 97]);
+    assert_eq!([old(0, 60).await, old(50, 60).await], [98, 48]);
+
+    assert_eq!([new(10, 61).await, old(0, 61).await], [38, 38]);
+    assert_eq!(stored_bytes(&redis).await, 25 + 4 * 10);
+    assert_eq!([new(1, 100).await, new(0, 120).await, old(0, 120).await], [39, 89, 39]);
+
+    // Once the costly requests have left, the old format is back.
+    assert_eq!([new(1, 130).await, old(0, 130).await, old(0, 160).await], [98, 98, 99]);
+}
+
+#[tokio::test]
 async fn both_agree_on_random_traffic_with_changing_rules_and_a_clock_that_steps_back() {
     let periods = prop_oneof![Just(60 * SECOND), 60 * SECOND..86_400 * SECOND];
     let quota =
@@ -125,7 +220,7 @@ async fn both_agree_on_random_traffic_with_changing_rules_and_a_clock_that_steps
         });
     // Which quota, the cost, and the step in time as thousandths of its period.
     let steps = prop::collection::vec(
-        (prop_oneof![9 => Just(0), 1 => Just(1)], 0..6_u32, -20..150_i64),
+        (prop_oneof![9 => Just(0), 1 => Just(1)], prop_oneof![Just(1), 0..6_u32], -20..150_i64),
         40,
     );
     let (cases, mut runner) = (([quota.clone(), quota], steps), TestRunner::deterministic());
@@ -140,6 +235,46 @@ async fn both_agree_on_random_traffic_with_changing_rules_and_a_clock_that_steps
             now = now.saturating_add_signed(quota.period() as i64 / 1000 * step);
             twins.charge(quota, cost, now).await;
         }
+    }
+}
+
+/// A proxy's counter that knows nothing but this verdict. Its clock has only just begun.
+fn caught_up(quota: Quota, store: &Verdict) -> Counter {
+    let mut counter = Counter::at(None, quota.terms(), 0);
+    counter.catch_up(quota.terms(), store, 0);
+    counter
+}
+
+#[tokio::test]
+async fn a_proxy_that_catches_up_gets_its_tokens_back_when_the_store_does() {
+    on_one_key(async |mut twins| {
+        let hour = 3600 * SECOND;
+        for quota in [Quota::window(5, hour).unwrap(), Quota::cell(5, hour, 5).unwrap()] {
+            (twins.key, twins.counter) = (twins.key + 1, None);
+            twins.charge(quota, 5, 0).await;
+            let (store, terms) = (twins.charge(quota, 1, 600 * SECOND).await, quota.terms());
+            let local = caught_up(quota, &store);
+            assert_eq!(local.verdict(terms, local.wait(terms, 1, 0), 0), store);
+            let at_reset = Counter::at(Some(local), terms, store.reset);
+            assert_eq!(at_reset, Counter::at(None, terms, store.reset));
+        }
+    })
+    .await;
+}
+
+#[test]
+fn catching_up_with_a_busy_window_stays_small() {
+    let quota = Quota::window(10_000, 10 * SECOND).unwrap();
+    let (terms, mut stored) = (quota.terms(), None);
+    for step in 0..30_000_u32 {
+        let (now, remaining) = (u64::from(step) * MILLISECOND, 9999_u32.saturating_sub(step));
+        let (reset, size, span) = (terms.unit - 500, 10_000, terms.unit);
+        let mut counter = Counter::at(stored, terms, now);
+        counter.catch_up(terms, &Verdict { wait: Wait::None, remaining, reset, size, span }, now);
+        let local = counter.verdict(terms, Wait::None, now);
+        assert!(local.remaining == remaining && local.reset <= reset, "{local:?}");
+        assert!(step % 100 != 0 || wire::encode(&counter).len() < 1000);
+        stored = Some(counter);
     }
 }
 

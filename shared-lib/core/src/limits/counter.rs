@@ -2,20 +2,21 @@
 //!
 //! `limits/charge.lua` in the `weir` library is its twin. A property test holds the two equal.
 
-use std::iter::repeat_n;
-
 use serde::{Deserialize, Serialize};
 
-use super::{Algorithm, Charge, Terms};
+use super::{Algorithm, Charge, Terms, window::Window};
 use crate::Micros;
 
 /// What one key has used.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Counter {
     /// GCRA, kept as a debt and not as an arrival time, so that it survives a change of rate.
-    Cell { at: Micros, debt: u64, unit: u64 },
-    /// When each token was taken, oldest first.
-    Window(Vec<Micros>),
+    Cell {
+        at: Micros,
+        debt: u64,
+        unit: u64,
+    },
+    Window(Window),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -63,7 +64,7 @@ impl Counter {
                         (at, (debt as f64 / old as f64 * unit as f64).ceil() as u64)
                     }
                     Some(Self::Window(log)) => {
-                        (log.last().copied().unwrap_or(now), unit.saturating_mul(log.len() as u64))
+                        (log.newest().unwrap_or(now), unit.saturating_mul(log.used()))
                     }
                     None => (now, 0),
                 };
@@ -75,13 +76,26 @@ impl Counter {
                 let mut log = match stored {
                     Some(Self::Window(log)) => log,
                     Some(Self::Cell { at, debt, unit: old }) => {
-                        vec![at; debt.div_ceil(old.max(1)).min(size) as usize]
+                        let mut log = Window::default();
+                        log.add(debt.div_ceil(old.max(1)).min(size) as u32, at);
+                        log
                     }
-                    None => Vec::new(),
+                    None => Window::default(),
                 };
-                log.drain(..log.partition_point(|taken| taken.saturating_add(unit) <= now));
+                log.expire(unit, now);
                 Self::Window(log)
             }
+        }
+    }
+
+    /// For a clock that can be set back, as Redis's can: if the last use lies ahead, it becomes
+    /// `now`. The result must be stored even when the request is refused.
+    ///
+    /// On a monotonic clock an earlier reading is only stale, and this would give tokens back early.
+    pub fn rewind(&mut self, now: Micros) {
+        match self {
+            Self::Cell { at, .. } => *at = now.min(*at),
+            Self::Window(log) => log.move_back(log.newest().unwrap_or(0).saturating_sub(now)),
         }
     }
 
@@ -91,10 +105,7 @@ impl Counter {
             Self::Cell { debt, unit, .. } => {
                 debt.saturating_sub(room.saturating_mul(*unit)).div_ceil(terms.step)
             }
-            Self::Window(log) => {
-                let in_the_way = log.iter().nth_back(room as usize);
-                in_the_way.map_or(0, |taken| (taken + terms.unit).saturating_sub(now))
-            }
+            Self::Window(log) => log.wait(room, terms.unit, now),
         };
         if wait == 0 { Wait::None } else { Wait::For(wait) }
     }
@@ -108,18 +119,30 @@ impl Counter {
                 *debt = debt.saturating_add(cost.saturating_mul(*unit)).min(full);
             }
             Self::Window(log) => {
-                // The log stays sorted even if the clock steps back.
-                let stamp = log.last().map_or(now, |last| now.max(*last));
-                log.extend(repeat_n(stamp, cost as usize));
-                log.drain(..log.len().saturating_sub(terms.size as usize));
+                // Another worker may have read the clock later, and written sooner.
+                log.add(cost as u32, now.max(log.newest().unwrap_or(0)));
+                log.truncate(terms.size);
             }
         }
     }
 
-    /// Takes as many more tokens as leave no more than the store has said are left.
+    /// Takes as many more tokens as leave no more than the store has said are left. They come back
+    /// when the store's do, as far as its verdict and these terms allow.
     pub fn catch_up(&mut self, terms: Terms, store: &Verdict, now: Micros) {
-        let remaining = self.verdict(terms, Wait::None, now).remaining;
-        self.take(terms, remaining.saturating_sub(store.remaining), now);
+        let used = terms.size.saturating_sub(store.remaining.into());
+        match self {
+            Self::Cell { debt, unit, .. } => {
+                let Some(whole) = used.checked_sub(1) else { return };
+                // `remaining` is rounded down, and `reset` tells how much of the last token is owed.
+                let owed = store.reset.saturating_mul(terms.step);
+                let least = whole.saturating_mul(*unit).saturating_add(1);
+                *debt = owed.max(least).min(used.saturating_mul(*unit)).max(*debt);
+            }
+            Self::Window(log) => {
+                let missing = used.saturating_sub(log.used());
+                log.add_until(missing as u32, store.reset, terms.unit, now);
+            }
+        }
     }
 
     pub fn verdict(&self, terms: Terms, wait: Wait, now: Micros) -> Verdict {
@@ -129,10 +152,7 @@ impl Counter {
                 debt.div_ceil(terms.step),
                 terms.size.saturating_mul(*unit).div_ceil(terms.step),
             ),
-            Self::Window(log) => {
-                let reset = log.last().map_or(0, |last| (last + terms.unit).saturating_sub(now));
-                (log.len() as u64, reset, terms.unit)
-            }
+            Self::Window(log) => (log.used(), log.wait(0, terms.unit, now), terms.unit),
         };
         let remaining = terms.size.saturating_sub(used) as u32;
         Verdict { wait, remaining, reset, size: terms.size as u32, span }

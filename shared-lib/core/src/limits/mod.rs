@@ -5,6 +5,7 @@ mod counter;
 mod quota;
 mod refusals;
 mod report;
+mod window;
 
 pub use charge::{Charge, Charges, Debt, Selection, Shard, Verdicts, counter_key, select};
 pub use counter::{Counter, Verdict, Wait, admits};
