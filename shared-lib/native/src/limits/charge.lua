@@ -41,52 +41,11 @@ local function stamp(log, index)
   return (read(STAMP, log, index * 8 - 6))
 end
 
-local function entry(log, index)
-  return read(ENTRY, log, CELL_BYTES + (index - 1) * ENTRY_BYTES + 1)
-end
-
-local function entries_in(log)
-  return (#log - CELL_BYTES) / ENTRY_BYTES
-end
-
-local function tokens_before(log, index)
-  return (select(2, entry(log, index)) - select(2, entry(log, 1))) % WRAP
-end
-
--- The first index for which `holds` does, or one past the end.
-local function search(count, holds)
-  local low, beyond = 1, count + 1
-  while low < beyond do
-    local middle = (low + beyond - (low + beyond) % 2) / 2
-    if holds(middle) then beyond = middle else low = middle + 1 end
-  end
-  return low
-end
-
--- The same counter, last used now. Without this, a clock that stepped back would stop every refill
--- until it had caught up. The time since the last use is unknown, so it counts as none.
-local function rewind(stored)
-  local parts = {}
-  if stored:byte() == CELL_MARK then
-    local at, debt, unit = read(CELL, stored, 2)
-    parts[1] = 'c' .. pack(CELL, now, debt, unit)
-    for i = 1, entries_in(stored) do
-      local taken, before = entry(stored, i)
-      parts[i + 1] = pack(ENTRY, taken - (at - now), before)
-    end
-  else
-    local count = (#stored - 1) / 8
-    local ahead = stamp(stored, count) - now
-    parts[1] = 'w'
-    for i = 1, count do parts[i + 1] = pack(STAMP, stamp(stored, i) - ahead) end
-  end
-  return table.concat(parts)
-end
-
 -- Each kind of counter has `wait`, `take` and `usage`. `load` turns a stored value into its state at
 -- `now` and its kind, or gives nothing if it was last used after `now`. `take` gives the new state,
 -- its kind, and the value to store. Usage carries over when a limit's quota or algorithm changes.
-local cell, window, weighted = {}, {}, {}
+local cell, window = {}, {}
+local weighted_kind
 
 function cell.load(stored, size, step, unit)
   if not stored then return 0, cell end
@@ -120,7 +79,7 @@ function window.load(stored, size, _, period)
   if stored:byte() == CELL_MARK then
     local at, debt, unit = read(CELL, stored, 2)
     if at > now then return end
-    if #stored > CELL_BYTES then return weighted.expire(stored, at, debt, period) end
+    if #stored > CELL_BYTES then return weighted_kind().expire(stored, at, debt, period) end
     stored = 'w' .. pack(STAMP, at):rep(min(ceil(debt / unit), size))
   end
   local count = (#stored - 1) / 8
@@ -141,7 +100,7 @@ function window.wait(log, room, _, period)
 end
 
 function window.take(log, cost)
-  if cost > 1 then return weighted.from_window(log, cost) end
+  if cost > 1 then return weighted_kind().from_window(log, cost) end
   log = log .. pack(STAMP, now)
   return log, window, log
 end
@@ -151,50 +110,103 @@ function window.usage(log, _, _, period)
   return count, count > 0 and stamp(log, count) + period - now or 0, period
 end
 
-function weighted.from_window(log, cost)
-  local count = (#log - 1) / 8
-  local parts, previous = { 'c' .. pack(CELL, now, count + cost, 1) }, nil
-  for i = 1, count do
-    local taken = stamp(log, i)
-    if taken ~= previous then parts[#parts + 1] = pack(ENTRY, taken, i - 1) end
-    previous = taken
+-- Built on first use, because Redis makes every function again on every call.
+local weighted
+function weighted_kind()
+  if weighted then return weighted end
+  weighted = {}
+
+  local function entry(log, index)
+    return read(ENTRY, log, CELL_BYTES + (index - 1) * ENTRY_BYTES + 1)
   end
-  log = table.concat(parts) .. pack(ENTRY, now, count)
-  return log, weighted, log
+
+  local function entries_in(log)
+    return (#log - CELL_BYTES) / ENTRY_BYTES
+  end
+
+  local function tokens_before(log, index)
+    return (select(2, entry(log, index)) - select(2, entry(log, 1))) % WRAP
+  end
+
+  -- The first index for which `holds` does, or one past the end.
+  local function search(count, holds)
+    local low, beyond = 1, count + 1
+    while low < beyond do
+      local middle = (low + beyond - (low + beyond) % 2) / 2
+      if holds(middle) then beyond = middle else low = middle + 1 end
+    end
+    return low
+  end
+
+  function weighted.from_window(log, cost)
+    local count = (#log - 1) / 8
+    local parts, previous = { 'c' .. pack(CELL, now, count + cost, 1) }, nil
+    for i = 1, count do
+      local taken = stamp(log, i)
+      if taken ~= previous then parts[#parts + 1] = pack(ENTRY, taken, i - 1) end
+      previous = taken
+    end
+    log = table.concat(parts) .. pack(ENTRY, now, count)
+    return log, weighted, log
+  end
+
+  function weighted.to_window(log)
+    local parts = { 'w' }
+    for i = 1, entries_in(log) do parts[i + 1] = pack(STAMP, (entry(log, i))) end
+    return table.concat(parts)
+  end
+
+  function weighted.expire(log, newest, tokens, period)
+    if newest + period <= now then return 'w', window end
+    local live = search(entries_in(log), function(i) return entry(log, i) + period > now end)
+    if live == 1 then return log, weighted end
+    local head = 'c' .. pack(CELL, newest, tokens - tokens_before(log, live), 1)
+    return head .. log:sub(CELL_BYTES + (live - 1) * ENTRY_BYTES + 1), weighted
+  end
+
+  function weighted.wait(log, room, _, period)
+    local excess = select(2, read(CELL, log, 2)) - room
+    if excess <= 0 then return 0 end
+    local stays = search(entries_in(log), function(i) return tokens_before(log, i) >= excess end)
+    return entry(log, stays - 1) + period - now
+  end
+
+  function weighted.take(log, cost)
+    local _, tokens = read(CELL, log, 2)
+    if cost == 1 and tokens == entries_in(log) then
+      return window.take(weighted.to_window(log), 1)
+    end
+    local added = pack(ENTRY, now, (select(2, entry(log, 1)) + tokens) % WRAP)
+    log = 'c' .. pack(CELL, now, tokens + cost, 1) .. log:sub(CELL_BYTES + 1) .. added
+    return log, weighted, log
+  end
+
+  function weighted.usage(log, _, _, period)
+    local newest, tokens = read(CELL, log, 2)
+    return tokens, newest + period - now, period
+  end
+
+  return weighted
 end
 
-function weighted.to_window(log)
-  local parts = { 'w' }
-  for i = 1, entries_in(log) do parts[i + 1] = pack(STAMP, (entry(log, i))) end
+-- The same counter, last used now. Without this, a clock that stepped back would stop every refill
+-- until it had caught up. The time since the last use is unknown, so it counts as none.
+local function rewind(stored)
+  local parts = {}
+  if stored:byte() == CELL_MARK then
+    local at, debt, unit = read(CELL, stored, 2)
+    parts[1] = 'c' .. pack(CELL, now, debt, unit)
+    for offset = CELL_BYTES + 1, #stored, ENTRY_BYTES do
+      local taken, before = read(ENTRY, stored, offset)
+      parts[#parts + 1] = pack(ENTRY, taken - (at - now), before)
+    end
+  else
+    local count = (#stored - 1) / 8
+    local ahead = stamp(stored, count) - now
+    parts[1] = 'w'
+    for i = 1, count do parts[i + 1] = pack(STAMP, stamp(stored, i) - ahead) end
+  end
   return table.concat(parts)
-end
-
-function weighted.expire(log, newest, tokens, period)
-  if newest + period <= now then return 'w', window end
-  local live = search(entries_in(log), function(i) return entry(log, i) + period > now end)
-  if live == 1 then return log, weighted end
-  local head = 'c' .. pack(CELL, newest, tokens - tokens_before(log, live), 1)
-  return head .. log:sub(CELL_BYTES + (live - 1) * ENTRY_BYTES + 1), weighted
-end
-
-function weighted.wait(log, room, _, period)
-  local excess = select(2, read(CELL, log, 2)) - room
-  if excess <= 0 then return 0 end
-  local stays = search(entries_in(log), function(i) return tokens_before(log, i) >= excess end)
-  return entry(log, stays - 1) + period - now
-end
-
-function weighted.take(log, cost)
-  local _, tokens = read(CELL, log, 2)
-  if cost == 1 and tokens == entries_in(log) then return window.take(weighted.to_window(log), 1) end
-  local added = pack(ENTRY, now, (select(2, entry(log, 1)) + tokens) % WRAP)
-  log = 'c' .. pack(CELL, now, tokens + cost, 1) .. log:sub(CELL_BYTES + 1) .. added
-  return log, weighted, log
-end
-
-function weighted.usage(log, _, _, period)
-  local newest, tokens = read(CELL, log, 2)
-  return tokens, newest + period - now, period
 end
 
 local values = {}
