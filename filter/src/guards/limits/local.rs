@@ -28,7 +28,7 @@ const LOCK_SPINS: usize = 100;
 const LOCK_PAUSE: Duration = Duration::from_millis(1);
 const LOCK_TERM: Duration = Duration::from_secs(1);
 /// Shared data outlives an upgrade of the module, so a new format takes a new prefix.
-const PREFIX: &str = "weir/1/limits/";
+const PREFIX: &str = "weir/2/limits/";
 
 /// Each counter's key, the time when it is as good as new, and its encoding.
 type Bucket<'b> = Vec<(&'b [u8], Micros, &'b [u8])>;
