@@ -47,4 +47,7 @@ RUN weir render envoy /tmp/weir.json --module /etc/envoy/weir.wasm \
 FROM ${ENVOY_IMAGE} AS envoy
 COPY --from=build /out/weir.wasm /etc/envoy/
 COPY --from=rendered /tmp/envoy.yaml /etc/envoy/
-COPY envoy/healthy /usr/local/bin/
+COPY envoy/healthy envoy/with-drain /usr/local/bin/
+USER 65532:65532
+ENTRYPOINT ["with-drain", "127.0.0.1:9901"]
+CMD ["envoy", "-c", "/etc/envoy/envoy.yaml"]

@@ -4,7 +4,7 @@ VERSION := $(shell sed -n 's/^version = "\(.*\)"/\1/p' Cargo.toml)
 REGISTRY ?= registry.example.com
 ARCHIVE := weir-$(VERSION)-linux-$(shell uname -m)
 # Each starts with the command that writes it.
-RENDERED := envoy/envoy.yaml $(wildcard istio/*/envoyfilter.yaml)
+RENDERED := envoy/envoy.yaml $(wildcard istio/*/envoyfilter.yaml istio/*/health-check.yaml)
 
 .PHONY: rendered image dist test-compose test-kubernetes test-monitoring test-install
 
@@ -22,7 +22,7 @@ image: module
 
 dist: build
 	rm -rf target/$(ARCHIVE) && mkdir -p target/$(ARCHIVE)
-	cp -R dist/weir dist/weir.wasm envoy/weir.json envoy/monitoring envoy istio docs README.md LICENSE \
+	cp -R dist/weir dist/weir.wasm envoy/weir.json envoy/with-drain envoy/monitoring envoy istio docs README.md LICENSE \
 		target/$(ARCHIVE)
 	cd target/$(ARCHIVE) && ./weir render envoy weir.json --module weir.wasm >envoy.yaml \
 		&& ./weir schema >weir.schema.json

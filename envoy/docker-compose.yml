@@ -27,6 +27,9 @@ services:
       - 127.0.0.1:${PORT:-8080}:8080
       - 127.0.0.1:${ADMIN_PORT:-9901}:9901
     healthcheck: { <<: *health, test: [CMD, healthy, "9901", /ready] }
+    # Over the 310 s for which `with-drain` may wait. It exits as soon as Envoy is idle.
+    stop_grace_period: 320s
+    # Compose stops in the reverse order, so both are still there while Envoy drains.
     depends_on:
       weir: { condition: service_healthy }
       shop: { condition: service_healthy }
@@ -38,7 +41,12 @@ services:
       WEIR_TOKENS: shop=${WEIR_TOKEN:-a-token-for-the-demo}
     read_only: true
     healthcheck: { <<: *health, test: [CMD, healthy, "7070", /readyz] }
+    # Over the 10 s that open requests get.
+    stop_grace_period: 15s
+    # The stores are named so that they stop later: `attach` has exited, and holds nothing up.
     depends_on:
+      redis: { condition: service_healthy }
+      postgres: { condition: service_healthy }
       attach: { condition: service_completed_successfully }
 
   # Runs once the shop has made its tables.

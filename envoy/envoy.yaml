@@ -16,6 +16,7 @@ static_resources:
       socket_address:
         address: "127.0.0.1"
         port_value: 8080
+    traffic_direction: INBOUND
     filter_chains:
     - filters:
       - name: envoy.filters.network.http_connection_manager
@@ -266,6 +267,8 @@ static_resources:
         use_downstream_protocol_config:
           http_protocol_options: {}
           http2_protocol_options: {}
+        common_http_protocol_options:
+          idle_timeout: 1s
   - name: weir
     connect_timeout: 1s
     circuit_breakers:
@@ -288,6 +291,8 @@ static_resources:
         use_downstream_protocol_config:
           http_protocol_options: {}
           http2_protocol_options: {}
+        common_http_protocol_options:
+          idle_timeout: 60s
   - name: weir-detached
     connect_timeout: 1s
     circuit_breakers:
@@ -303,3 +308,10 @@ static_resources:
             address:
               envoy_internal_address:
                 server_listener_name: weir-detached
+    typed_extension_protocol_options:
+      envoy.extensions.upstreams.http.v3.HttpProtocolOptions:
+        "@type": type.googleapis.com/envoy.extensions.upstreams.http.v3.HttpProtocolOptions
+        explicit_http_config:
+          http_protocol_options: {}
+        common_http_protocol_options:
+          idle_timeout: 60s

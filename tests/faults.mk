@@ -1,6 +1,6 @@
 # The long and the wide runs.
 
-.PHONY: chaos soak fuzz test-valkey test-pgbouncer fault-runs
+.PHONY: chaos stress partitions soak fuzz test-valkey test-pgbouncer fault-runs
 
 DEBUG_WEIR := WEIR_TEST_BINARY=target/debug/weir
 
@@ -10,6 +10,15 @@ fault-runs: module
 # 100,000 keyed requests while every part is killed at random. `SEED=7` repeats a run's faults.
 chaos: fault-runs build
 	target/debug/examples/chaos $(SEED)
+
+# Floods and partial failures. `ONLY=replica` picks scenarios by name; `SCALE=0.1` makes them small.
+stress: fault-runs build
+	target/debug/examples/stress "$(ONLY)" $(SCALE)
+
+# Two proxies, two replicas and the stores in network namespaces, cut off and delayed. It needs
+# root and iproute2. `SCALE=0.5` halves the length of each fault.
+partitions: fault-runs build
+	target/debug/examples/partitions $(SCALE)
 
 soak: fault-runs build
 	target/debug/examples/soak

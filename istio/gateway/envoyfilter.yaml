@@ -81,7 +81,8 @@ spec:
                         "user"
                       ],
                       "detach": {
-                        "cluster": "weir-edge-detached"
+                        "cluster": "weir-edge-detached",
+                        "timeout": "1m"
                       }
                     },
                     {
@@ -289,6 +290,13 @@ spec:
                 address:
                   envoy_internal_address:
                     server_listener_name: weir-edge-detached
+        typed_extension_protocol_options:
+          envoy.extensions.upstreams.http.v3.HttpProtocolOptions:
+            "@type": type.googleapis.com/envoy.extensions.upstreams.http.v3.HttpProtocolOptions
+            explicit_http_config:
+              http_protocol_options: {}
+            common_http_protocol_options:
+              idle_timeout: 60s
   - applyTo: HTTP_ROUTE
     match:
       context: GATEWAY

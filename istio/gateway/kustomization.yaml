@@ -1,2 +1,3 @@
 resources:
   - envoyfilter.yaml
+  - health-check.yaml

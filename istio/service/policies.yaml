@@ -7,7 +7,7 @@ spec:
     matchLabels: { app: weir }
   mtls: { mode: STRICT }
 ---
-# Only guarded proxies get in, and only to what the filter calls. Message consumers and admin
+# Only guarded proxies get in, and only to what they call. Message consumers and admin
 # calls, under /v1/namespaces/, need a rule of their own.
 apiVersion: security.istio.io/v1
 kind: AuthorizationPolicy
@@ -25,3 +25,6 @@ spec:
         - operation:
             methods: [POST]
             paths: [/v1/batch/*, /weir.v1.Replay/Mirror]
+        - operation:
+            methods: [GET]
+            paths: [/healthz]

@@ -79,7 +79,8 @@ spec:
                         "user"
                       ],
                       "detach": {
-                        "cluster": "weir-shop-detached"
+                        "cluster": "weir-shop-detached",
+                        "timeout": "1m"
                       }
                     },
                     {

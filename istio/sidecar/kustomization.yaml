@@ -1,2 +1,4 @@
 resources:
   - envoyfilter.yaml
+  - health-check.yaml
+  - destinationrule.yaml

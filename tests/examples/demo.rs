@@ -44,7 +44,7 @@ async fn demo() -> Result<()> {
         free_address(),
         &filter,
         shop_address,
-        service.address,
+        &[service.address],
     ))
     .await;
     let refused = async || envoy.client.get("/items/0").await.outcome() == "404 not_found";

@@ -18,11 +18,13 @@ pub struct Bootstrap {
     pub admin: SocketAddr,
     pub workers: usize,
     pub environment: Vec<(String, String)>,
+    /// Whether to run it under `envoy/with-drain`, which [`Envoy::process`] then is.
+    pub with_drain: bool,
 }
 
 impl Bootstrap {
     pub fn render(filter: &Value, application: SocketAddr, service: SocketAddr) -> Self {
-        Self::render_at(free_address(), free_address(), filter, application, service)
+        Self::render_at(free_address(), free_address(), filter, application, &[service])
     }
 
     pub fn render_at(
@@ -30,7 +32,7 @@ impl Bootstrap {
         admin: SocketAddr,
         filter: &Value,
         application: SocketAddr,
-        service: SocketAddr,
+        replicas: &[SocketAddr],
     ) -> Self {
         let file = tempfile::NamedTempFile::new().unwrap();
         fs::write(&file, filter.to_string()).unwrap();
@@ -40,18 +42,15 @@ impl Bootstrap {
             .arg(file.path())
             .arg("--module")
             .arg(tools::module());
-        for (flag, address) in [
-            ("listen", listen),
-            ("admin", admin),
-            ("application", application),
-            ("service", service),
-        ] {
+        for (flag, address) in [("listen", listen), ("admin", admin), ("application", application)]
+        {
             command.arg(format!("--{flag}={address}"));
         }
+        command.args(replicas.iter().map(|address| format!("--service={address}")));
         let output = command.output().unwrap();
         assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
         let json = serde_json::from_slice(&output.stdout).unwrap();
-        Self { json, listen, admin, workers: 2, environment: Vec::new() }
+        Self { json, listen, admin, workers: 2, environment: Vec::new(), with_drain: false }
     }
 
     pub fn listeners(&mut self) -> &mut Vec<Value> {
@@ -140,6 +139,10 @@ impl Envoy {
         fs::write(&config, bootstrap.json.to_string()).unwrap();
 
         let mut command = Command::new(tools::tool("envoy"));
+        if bootstrap.with_drain {
+            command = Command::new(tools::repository().join("envoy/with-drain"));
+            command.arg(bootstrap.admin.to_string()).arg(tools::tool("envoy"));
+        }
         command.arg("-c").arg(config).args(["--disable-hot-restart", "--log-level", "warn"]);
         command.args([
             "--file-flush-interval-msec",

@@ -27,7 +27,7 @@ pub use client::{Call, Client, Response};
 pub use envoy::{Bootstrap, Envoy, http_filter};
 pub use futures_util::future::join_all;
 pub use postgres::{Postgres, unprivileged};
-pub use process::{Process, free_address};
+pub use process::{HOST_IP, Process, free_address};
 pub use redis::Redis;
 pub use serde_json::{Value, json};
 pub use service::Service;

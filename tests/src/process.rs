@@ -1,6 +1,7 @@
 //! A child process that can be killed, frozen and restarted, and that ends with its owner.
 
 use std::{
+    cell::Cell,
     fs::{self, File},
     net::{Ipv4Addr, SocketAddr, TcpListener},
     os::unix::process::CommandExt,
@@ -19,12 +20,17 @@ use nix::{
 
 use crate::eventually;
 
+thread_local! {
+    /// While it is set, servers that this thread starts listen there, and not on loopback.
+    pub static HOST_IP: Cell<Option<Ipv4Addr>> = const { Cell::new(None) };
+}
+
 /// A free port on a loopback address that only this process uses, so that no other test can take
 /// it before the server binds it, or while that server restarts.
 pub fn free_address() -> SocketAddr {
     static NEXT_PORT: AtomicU16 = AtomicU16::new(12_000);
     let [_, high, middle, low] = std::process::id().to_be_bytes();
-    let ip = Ipv4Addr::new(127, 64 + high % 64, middle, low);
+    let ip = HOST_IP.get().unwrap_or(Ipv4Addr::new(127, 64 + high % 64, middle, low));
     loop {
         let address = SocketAddr::from((ip, NEXT_PORT.fetch_add(1, Ordering::Relaxed)));
         if TcpListener::bind(address).is_ok() {

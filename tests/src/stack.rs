@@ -8,7 +8,9 @@ use std::{
 
 use serde_json::{Value, json};
 
-use crate::{App, Bootstrap, Client, Envoy, Postgres, Redis, Service, eventually, tools};
+use crate::{
+    App, Bootstrap, Client, Envoy, Postgres, Redis, Service, eventually, free_address, tools,
+};
 
 pub const NAMESPACE: &str = "shop";
 
@@ -19,6 +21,7 @@ type Edit = Arc<dyn Fn(&mut Bootstrap) + Send + Sync>;
 pub struct Setup {
     filter: Value,
     postgres: bool,
+    replicas: usize,
     service_arguments: Vec<String>,
     environment: Vec<(String, String)>,
     edits: Vec<Edit>,
@@ -27,6 +30,8 @@ pub struct Setup {
 pub struct Stack {
     pub envoy: Envoy,
     pub service: Service,
+    /// Those behind the same Envoy, apart from `service`.
+    pub other_replicas: Vec<Service>,
     pub redis: Redis,
     postgres: Option<Postgres>,
     pub app: App,
@@ -50,6 +55,7 @@ impl Setup {
         Self {
             filter: complete(filter),
             postgres: false,
+            replicas: 1,
             service_arguments: Vec::new(),
             environment: Vec::new(),
             edits: Vec::new(),
@@ -58,6 +64,11 @@ impl Setup {
 
     pub fn postgres(self) -> Self {
         Self { postgres: true, ..self }
+    }
+
+    /// How many replicas of the service Envoy calls.
+    pub fn replicas(self, replicas: usize) -> Self {
+        Self { replicas, ..self }
     }
 
     /// Further arguments for `weir serve`.
@@ -86,12 +97,28 @@ impl Setup {
     /// With stores that the test has set up itself.
     pub async fn start_on(self, redis: Redis, postgres: Option<Postgres>) -> Stack {
         let app = App::start().await;
-        let service = self.start_service(&redis, postgres.as_ref()).await;
-        let envoy = self.start_envoy(&app, &service).await;
-        Stack { envoy, service, redis, postgres, app, setup: self }
+        let mut replicas = Vec::new();
+        for _ in 0..self.replicas {
+            replicas.push(self.start_service(&redis, postgres.as_ref()).await);
+        }
+        let envoy = self.start_envoy_for(&app, &replicas).await;
+        self.assemble(envoy, replicas, redis, postgres, app)
     }
 
-    async fn start_service(&self, redis: &Redis, postgres: Option<&Postgres>) -> Service {
+    /// From parts that the caller has started one by one.
+    pub fn assemble(
+        self,
+        envoy: Envoy,
+        mut replicas: Vec<Service>,
+        redis: Redis,
+        postgres: Option<Postgres>,
+        app: App,
+    ) -> Stack {
+        let service = replicas.remove(0);
+        Stack { envoy, service, other_replicas: replicas, redis, postgres, app, setup: self }
+    }
+
+    pub async fn start_service(&self, redis: &Redis, postgres: Option<&Postgres>) -> Service {
         let mut command = self.weir(redis, postgres);
         command.arg("serve").args(&self.service_arguments);
         Service::start_command(command).await
@@ -107,7 +134,14 @@ impl Setup {
 
     /// An Envoy before this application, which calls this service.
     pub async fn start_envoy(&self, app: &App, service: &Service) -> Envoy {
-        let mut bootstrap = Bootstrap::render(&self.filter, app.address, service.address);
+        self.start_envoy_for(app, std::slice::from_ref(service)).await
+    }
+
+    pub async fn start_envoy_for(&self, app: &App, replicas: &[Service]) -> Envoy {
+        let replicas: Vec<_> = replicas.iter().map(|replica| replica.address).collect();
+        let (listen, admin) = (free_address(), free_address());
+        let mut bootstrap =
+            Bootstrap::render_at(listen, admin, &self.filter, app.address, &replicas);
         self.edits.iter().for_each(|edit| edit(&mut bootstrap));
         Envoy::start(bootstrap).await
     }

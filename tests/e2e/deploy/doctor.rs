@@ -145,3 +145,13 @@ async fn a_token_that_leaves_no_trace_and_a_redirect_past_authentication_are_nam
     let found = faults(&format!("--envoy {}", stack.envoy.admin.address)).await;
     assert_eq!(found, ["problem detach", "problem credential"]);
 }
+
+#[tokio::test]
+async fn replicas_with_no_health_check_are_named() {
+    let setup = Setup::new(json!({})).replicas(2).envoy(|envoy| {
+        envoy.clusters()[1].as_object_mut().unwrap().remove("health_checks").unwrap();
+    });
+    let stack = setup.start().await;
+    let found = faults(&format!("--envoy {}", stack.envoy.admin.address)).await;
+    assert_eq!(found, ["warning ejection"]);
+}

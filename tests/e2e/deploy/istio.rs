@@ -101,6 +101,27 @@ async fn grpc_is_replayed_through_the_service(mesh: &Mesh) {
     assert_eq!(again.get_ref(), first.get_ref());
 }
 
+async fn a_frozen_replica_is_ejected_and_taken_back(mesh: &Mesh) {
+    let healthy = async || mesh.envoy.stat("^cluster.*weir-system.*membership_healthy$").await;
+    eventually("it passes the check", async || healthy().await == 1).await;
+    mesh.service.process.freeze();
+    eventually("it is ejected", async || healthy().await == 0).await;
+    mesh.service.process.thaw();
+    eventually("it is taken back", async || healthy().await == 1).await;
+}
+
+/// Until `terminationDrainDuration` is over, this call is all that Istio's agent does to Envoy.
+async fn a_draining_proxy_stores_the_answer_of_a_client_that_has_left(mesh: &Mesh) {
+    let run = mesh.app.runs() + 1;
+    let slow = || order(mesh, "draining").header("x-reply-after", "1500");
+    slow().hang_up(mesh.app.until_runs(run)).await;
+    let drain = mesh.envoy.admin.post("/drain_listeners?inboundonly&graceful&skip_exit");
+    assert_eq!(drain.await.status, 200);
+    eventually("the answer is stored", async || slow().await.status != 409).await;
+    assert_eq!(slow().await.outcome(), "201 replayed");
+    assert_eq!(order(mesh, "late").await.outcome(), "201");
+}
+
 /// One proxy for all, because Envoy takes seconds to compile the module.
 async fn keeps_every_promise(mesh: &Mesh) {
     a_client_that_hung_up_gets_the_real_answer(mesh).await;
@@ -110,6 +131,8 @@ async fn keeps_every_promise(mesh: &Mesh) {
     authentication_and_authorisation_come_first(mesh).await;
     grpc_is_replayed_through_the_service(mesh).await;
     assert_eq!(faults(&format!("--envoy {}", mesh.envoy.admin.address)).await, [""; 0]);
+    a_frozen_replica_is_ejected_and_taken_back(mesh).await;
+    a_draining_proxy_stores_the_answer_of_a_client_that_has_left(mesh).await;
 }
 
 #[tokio::test]

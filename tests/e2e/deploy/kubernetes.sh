@@ -37,7 +37,9 @@ for base in istio istio/gateway istio/gateway-addresses; do
 done
 
 kube --namespace shop create deployment shop --image shop
-kube --namespace shop patch deployment shop --patch-file istio/token.patch.yaml --warnings-as-errors
+for patch in istio/*.patch.yaml; do
+  kube --namespace shop patch deployment shop --patch-file "$patch" --warnings-as-errors
+done
 
 # The schema must be in force, or all of that proved nothing.
 said=$(sed s/INSERT_BEFORE/INSERT_NEAR/ istio/sidecar/envoyfilter.yaml | kube apply --filename - 2>&1 || true)

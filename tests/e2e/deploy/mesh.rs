@@ -29,7 +29,8 @@ pub struct Mesh {
     pub client: Client,
     pub envoy: Envoy,
     pub app: App,
-    _rest: (Service, Redis, Postgres, TempDir),
+    pub service: Service,
+    _rest: (Redis, Postgres, TempDir),
 }
 
 fn typed(name: &str, mut fields: Value) -> Value {
@@ -115,7 +116,7 @@ impl Proxy {
 
     fn apply(&mut self, patch: &Value) {
         let context = if self.role == Role::Gateway { "GATEWAY" } else { "SIDECAR_INBOUND" };
-        assert_eq!(patch["match"]["context"], context);
+        assert!([context, "ANY"].contains(&patch["match"]["context"].as_str().unwrap()));
         let mut value = patch["patch"]["value"].clone();
         let action =
             [&patch["applyTo"], &patch["patch"]["operation"]].map(|it| it.as_str().unwrap());
@@ -149,6 +150,14 @@ impl Proxy {
                 self.idle_timeout = value["typed_config"]["stream_idle_timeout"].clone();
             }
             ["CLUSTER", "ADD"] => self.clusters.push(value),
+            ["CLUSTER", "MERGE"] => {
+                let name = &patch["match"]["cluster"]["name"];
+                let cluster = self.clusters.iter_mut().find(|it| it["name"] == *name).unwrap();
+                for (field, value) in value.as_object().unwrap() {
+                    assert_eq!(cluster.get(field), None, "Istio would merge the two");
+                    cluster[field] = value.clone();
+                }
+            }
             ["HTTP_ROUTE", "INSERT_FIRST"] => self.routes.insert(0, value),
             other => panic!("unexpected patch {other:?}"),
         }
@@ -170,6 +179,7 @@ impl Proxy {
         let mut listener = json!({ "name": "mesh", "address": socket(listen) });
         if self.role == Role::Sidecar {
             manager["route_config"] = routes;
+            listener["traffic_direction"] = "INBOUND".into();
             let restore = typed("filters.listener.proxy_protocol.v3.ProxyProtocol", json!({}));
             listener["listener_filters"] = json!([{ "name": "restore", "typed_config": restore }]);
         } else {
@@ -195,7 +205,7 @@ impl Proxy {
             "static_resources": { "listeners": listeners, "clusters": self.clusters },
         });
         let environment = vec![("WEIR_TOKEN".to_owned(), TOKEN.to_owned())];
-        Bootstrap { json, listen, admin, workers: 1, environment }
+        Bootstrap { json, listen, admin, workers: 1, environment, with_drain: false }
     }
 }
 
@@ -243,8 +253,9 @@ impl Mesh {
         .await;
 
         let mut proxy = Proxy::new(role, destination, service.address);
-        for base in bases {
-            let resource = read_yaml(&format!("istio/{base}/envoyfilter.yaml"));
+        let filters = bases.iter().map(|base| format!("istio/{base}/envoyfilter.yaml"));
+        for path in filters.chain([format!("istio/{}/health-check.yaml", bases[0])]) {
+            let resource = read_yaml(&path);
             items(&resource["spec"]["configPatches"]).for_each(|patch| proxy.apply(patch));
         }
         let envoy = Envoy::start(proxy.bootstrap()).await;
@@ -252,6 +263,6 @@ impl Mesh {
             Role::Sidecar => Client::new(intercept(envoy.client.address, destination).await),
             Role::Gateway => envoy.client.clone(),
         };
-        Self { client, envoy, app, _rest: (service, redis, postgres, proxy.directory) }
+        Self { client, envoy, app, service, _rest: (redis, postgres, proxy.directory) }
     }
 }

@@ -2,7 +2,9 @@
 //!
 //! The scripts beside these files need Docker or Kubernetes; `envoy/deploy.mk` runs them.
 
+mod clusters;
 mod doctor;
+mod drain;
 mod istio;
 mod mesh;
 mod monitoring;

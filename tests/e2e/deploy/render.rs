@@ -14,7 +14,9 @@ async fn each_checked_in_file_is_what_its_first_line_writes() {
     for path in [
         "envoy/envoy.yaml",
         "istio/sidecar/envoyfilter.yaml",
+        "istio/sidecar/health-check.yaml",
         "istio/gateway/envoyfilter.yaml",
+        "istio/gateway/health-check.yaml",
         "istio/gateway-addresses/envoyfilter.yaml",
     ] {
         let file = read(path);
@@ -38,7 +40,9 @@ fn the_kustomize_base_holds_the_service_that_the_filter_calls() {
         ["name", "namespace"].map(|it| service["metadata"][it].as_str().unwrap());
     let port = &service["spec"]["ports"][0]["port"];
     let cluster = format!("outbound|{port}||{name}.{namespace}.svc.cluster.local");
-    assert!(filter.to_string().contains(&cluster), "{cluster}");
+    for filter in all.iter().filter(|resource| resource["kind"] == "EnvoyFilter") {
+        assert!(filter.to_string().contains(&cluster), "{cluster}");
+    }
     let allowed = &find("AuthorizationPolicy")["spec"]["rules"][0]["from"][0]["source"];
     assert!(items(&allowed["namespaces"]).any(|it| *it == filter["metadata"]["namespace"]));
 }

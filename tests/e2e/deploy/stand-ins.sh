@@ -22,7 +22,7 @@ image() {
   done
   mkdir -p "$root"/{etc,usr/local/bin} && install -d -m 1777 "$root/tmp"
   printf 'root:x:0:0::/root:/bin/sh\npostgres:x:999:999::/tmp:/bin/sh\n' >"$root/etc/passwd"
-  { cat; with_libraries /bin/{sh,bash,cp,mkdir,rm,sed,test}; } | sort -u |
+  { cat; with_libraries /bin/{sh,bash,cp,mkdir,rm,sed,sleep,test}; } | sort -u |
     tar --create --dereference --absolute-names --transform 's,^/,,' --files-from - -C "$root" . |
     docker import "${changes[@]}" - "$name" >&2
   rm -rf "${root:?}"/*

@@ -4,7 +4,7 @@ use std::{
     ops::Range,
     sync::{
         Arc, Mutex, MutexGuard,
-        atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
+        atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed},
     },
     time::{Duration, Instant},
 };
@@ -17,7 +17,7 @@ use super::{
     Pace, QUOTA,
     record::{CUT_OFF, HUNG_UP, Kind, Record},
 };
-use crate::{Call, Client, Stack};
+use crate::{Call, Client};
 
 /// How far back clients look for a device, a key or an id to use again.
 const RECENT: u64 = 24;
@@ -25,7 +25,8 @@ const RETRIES: usize = 4;
 const RETRY_AFTER: Duration = Duration::from_millis(100);
 
 pub struct Clients {
-    client: Client,
+    proxies: Vec<Client>,
+    calls: AtomicUsize,
     pace: Pace,
     record: Mutex<Record>,
     readings: AtomicU64,
@@ -36,10 +37,15 @@ pub struct Clients {
 }
 
 impl Clients {
-    pub fn new(stack: &Stack, pace: Pace) -> Self {
-        let (record, readings, stopping) = Default::default();
+    pub fn new(proxies: &[&Client], pace: Pace) -> Self {
+        let proxies = proxies.iter().map(|proxy| proxy.keep_alive()).collect();
+        let (calls, record, readings, stopping) = Default::default();
         let (keys, last_id) = (1.into(), 1.into());
-        Self { client: stack.keep_alive(), pace, record, readings, keys, last_id, stopping }
+        Self { proxies, calls, pace, record, readings, keys, last_id, stopping }
+    }
+
+    fn next_proxy(&self) -> &Client {
+        &self.proxies[self.calls.fetch_add(1, Relaxed) % self.proxies.len()]
     }
 
     pub fn record(&self) -> MutexGuard<'_, Record> {
@@ -114,20 +120,20 @@ impl Clients {
     }
 
     pub async fn reading(&self, device: u64) -> String {
-        let call = self.client.get("/readings").header("x-device", device.to_string());
+        let call = self.next_proxy().get("/readings").header("x-device", device.to_string());
         self.send(Kind::Reading, device, call, Duration::MAX).await
     }
 
     /// Three callers use each written key, so that a mix-up between them would show.
     pub async fn order(&self, key: u64, patience: Duration) -> String {
-        let call = self.client.post("/orders").header("x-user", (key % 3).to_string());
+        let call = self.next_proxy().post("/orders").header("x-user", (key % 3).to_string());
         let call = call.key(&(key / 3).to_string()).header("x-reply-after", (key % 8).to_string());
         let call = call.header("x-order", key.to_string()).json(r#"{"item":1}"#);
         self.send(Kind::Order, key, call, patience).await
     }
 
     async fn item(&self, kind: Kind, id: u64) {
-        self.send(kind, id, self.client.get(&format!("/items/{id}")), Duration::MAX).await;
+        self.send(kind, id, self.next_proxy().get(&format!("/items/{id}")), Duration::MAX).await;
     }
 
     async fn send(&self, kind: Kind, subject: u64, call: Call, patience: Duration) -> String {

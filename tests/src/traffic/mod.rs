@@ -13,7 +13,7 @@ pub use record::{Allowances, Kind, Tally};
 use serde_json::{Value, json};
 use tokio::task::JoinSet;
 
-use crate::{App, Stack, eventually, join_all};
+use crate::{App, Client, Stack, eventually, join_all};
 use clients::Clients;
 
 /// How many readings each device may send.
@@ -68,13 +68,18 @@ impl Traffic {
         Self::start_at(stack, Pace::default()).await
     }
 
-    /// Makes the guarded table, and returns once every guard is at work.
     pub async fn start_at(stack: &Stack, pace: Pace) -> Self {
+        Self::start_through(stack, &[stack], pace).await
+    }
+
+    /// Makes the guarded table, and returns once every guard is at work. Requests go to each of
+    /// the proxies in turn.
+    pub async fn start_through(stack: &Stack, proxies: &[&Client], pace: Pace) -> Self {
         let table = "create table items (id bigint primary key); insert into items values (1)";
         stack.postgres().run(table).await;
         stack.weir("bloom attach items --table items").await;
 
-        let clients = Arc::new(Clients::new(stack, pace));
+        let clients = Arc::new(Clients::new(proxies, pace));
         let mut tasks = JoinSet::new();
         let others = [Kind::Reading, Kind::Item, Kind::NoItem].repeat(3);
         for (number, kind) in others.into_iter().chain(vec![Kind::Order; pace.buyers]).enumerate() {

@@ -46,6 +46,12 @@ impl Tally {
     pub fn of(&self, kind: Kind, outcome: &str) -> usize {
         self.counts.get(&(kind, outcome.to_owned())).copied().unwrap_or(0)
     }
+
+    /// How many requests of this kind had an outcome that starts so.
+    pub fn starting(&self, kind: Kind, prefix: &str) -> usize {
+        let counts = self.counts.iter();
+        counts.filter(|((k, it), _)| *k == kind && it.starts_with(prefix)).map(|(_, n)| n).sum()
+    }
 }
 
 impl fmt::Display for Tally {

@@ -10,6 +10,7 @@ use super::{
     any::{Any, Empty, Message},
     connection_manager::CommonHttpOptions,
     duration::Seconds,
+    health_check::{CommonLbConfig, HealthCheck},
     http_filters::HttpFilter,
 };
 
@@ -17,6 +18,7 @@ use super::{
 #[derive(Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Cluster {
+    #[serde(skip_serializing_if = "String::is_empty")]
     pub name: String,
     /// `None` for fixed IP addresses.
     #[serde(flatten, skip_deserializing)]
@@ -25,6 +27,11 @@ pub struct Cluster {
     #[serde(skip_deserializing)]
     pub circuit_breakers: Option<CircuitBreakers>,
     pub load_assignment: Option<LoadAssignment>,
+    #[serde(skip_deserializing)]
+    pub health_checks: Option<[HealthCheck; 1]>,
+    #[serde(skip_deserializing)]
+    pub common_lb_config: Option<CommonLbConfig>,
+    pub ignore_health_on_host_removal: Option<bool>,
     #[serde(skip_deserializing)]
     pub upstream_bind_config: Option<BindConfig>,
     #[serde(skip_deserializing)]
@@ -88,8 +95,9 @@ pub struct LoadAssignment {
 }
 
 impl LoadAssignment {
-    pub fn single(cluster: &str, address: Address) -> Self {
-        let lb_endpoints = vec![LbEndpoint { endpoint: Endpoint { address } }];
+    pub fn new(cluster: &str, hosts: Vec<Address>) -> Self {
+        let endpoint = |address| LbEndpoint { endpoint: Endpoint { address } };
+        let lb_endpoints = hosts.into_iter().map(endpoint).collect();
         Self { cluster_name: cluster.into(), endpoints: vec![LocalityEndpoints { lb_endpoints }] }
     }
 }

@@ -16,11 +16,19 @@ pub struct Listener {
     pub name: String,
     pub address: Option<Address>,
     #[serde(skip_deserializing)]
+    pub traffic_direction: Option<TrafficDirection>,
+    #[serde(skip_deserializing)]
     pub internal_listener: Option<Empty>,
     pub filter_chains: Vec<FilterChain>,
     pub default_filter_chain: Option<FilterChain>,
     #[serde(skip_deserializing)]
     pub per_connection_buffer_limit_bytes: Option<usize>,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "UPPERCASE")]
+pub enum TrafficDirection {
+    Inbound,
 }
 
 impl Listener {

@@ -12,6 +12,7 @@ pub mod cluster;
 pub mod connection_manager;
 pub mod discovery;
 pub mod duration;
+pub mod health_check;
 pub mod http_filters;
 pub mod listener;
 pub mod matcher;

@@ -92,7 +92,12 @@ fn unchanged_headers() -> HeaderHandling {
 
 /// The cluster that leads to [`listener`]. It speaks HTTP/1.1, which every application does.
 pub fn listener_cluster(name: &str) -> Cluster {
-    parts::cluster(name, Some(Address::internal(name)))
+    let options = HttpProtocolOptions {
+        explicit_http_config: Some(HttpVersions::HTTP1),
+        ..Default::default()
+    };
+    // The listener closes an idle connection after an hour, which is a cluster's default too.
+    parts::cluster(name, vec![Address::internal(name)], Seconds(60.0), options)
 }
 
 /// Istio's inbound cluster connects to where the client's connection was headed. A callout has no
@@ -100,12 +105,6 @@ pub fn listener_cluster(name: &str) -> Cluster {
 pub fn sidecar_cluster(name: &str) -> Cluster {
     let options = HttpProtocolOptions {
         explicit_http_config: Some(HttpVersions::HTTP1),
-        // Node.js and others close an idle connection after 5 s. A request that meets the close
-        // would have an unknown outcome.
-        common_http_protocol_options: Some(CommonHttpOptions {
-            idle_timeout: Some(Seconds(1.0)),
-            ..Default::default()
-        }),
         http_filters: Some(vec![
             // Only the application's own answers pass an upstream filter, and a callout is tried once.
             header_filter(Vec::new(), "1 via_upstream"),
@@ -125,7 +124,7 @@ pub fn sidecar_cluster(name: &str) -> Cluster {
                 address: SocketAddress::new("::6", 0),
             }],
         }),
-        ..parts::cluster(name, None).with_http_options(options)
+        ..parts::cluster(name, Vec::new(), parts::APPLICATION_IDLE_TIMEOUT, options)
     }
 }
 

@@ -1,6 +1,6 @@
 //! `weir render envoy`.
 
-use std::{net::IpAddr, path::PathBuf, time::Duration};
+use std::{path::PathBuf, slice, time::Duration};
 
 use anyhow::Result;
 use weir_core::{
@@ -10,6 +10,7 @@ use weir_core::{
 
 use super::{
     detach::{self, Routes},
+    health_check,
     host_port::HostPort,
     parts,
 };
@@ -19,8 +20,10 @@ use crate::{
         bootstrap::{Admin, Bootstrap, InternalListener, StaticResources},
         cluster::{Cluster, Discovery, DnsLookupFamily, HttpProtocolOptions, HttpVersions},
         connection_manager::{ConnectionManager, UpgradeConfig},
+        duration::Seconds,
+        health_check::Codec,
         http_filters::{DataSource, HeaderMutation, HttpFilter},
-        listener::Listener,
+        listener::{Listener, TrafficDirection},
         route::{Route, RouteAction, RouteConfiguration, RouteMatch, VirtualHost},
         wasm::AsyncDataSource,
     },
@@ -32,6 +35,8 @@ const DEFAULT_BUFFER_BYTES: usize = 1 << 20;
 const FILTER: &str = "weir";
 /// Envoy's own default.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(300);
+/// The service closes an idle connection after 120 s.
+const SERVICE_IDLE_TIMEOUT: Seconds = Seconds(60.0);
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -49,9 +54,9 @@ pub struct Args {
     /// Where the application is.
     #[arg(long, value_name = "HOST:PORT", default_value = "127.0.0.1:8000")]
     application: HostPort,
-    /// Where `weir serve` is.
+    /// Where `weir serve` is. Repeat it for each replica, or give a name that resolves to them all.
     #[arg(long, value_name = "HOST:PORT", default_value = "127.0.0.1:7070")]
-    service: HostPort,
+    service: Vec<HostPort>,
     /// End a stream on which nothing has happened for this long, as one does whose filter has
     /// trapped. Default: 5m, or just over the longest `detach.timeout`.
     #[arg(long, value_name = "TIME")]
@@ -61,8 +66,9 @@ pub struct Args {
 pub fn render(args: &Args) -> Result<Bootstrap> {
     let (config, json) = read_config(&args.file)?;
     let mut listeners = vec![ingress(args, &config, &json)];
-    let mut clusters = vec![cluster(APPLICATION, &args.application)];
-    clusters.extend(config.service.iter().map(|service| cluster(&service.cluster, &args.service)));
+    let application = slice::from_ref(&args.application);
+    let mut clusters = vec![cluster(APPLICATION, application, parts::APPLICATION_IDLE_TIMEOUT)];
+    clusters.extend(config.service.iter().map(|it| service_cluster(&it.cluster, &args.service)));
     for name in detach::cluster_names(&config) {
         listeners.push(detach::listener(name, Routes::Inline(routes(&config))));
         clusters.push(detach::listener_cluster(name));
@@ -97,6 +103,8 @@ fn ingress(args: &Args, config: &Config, json: &str) -> Listener {
     let max_body = config.idempotency.iter().map(|rule| rule.max_body.0).max();
     Listener {
         address: Some(args.listen.address()),
+        // So that a drain can close this listener and leave the one for detached requests open.
+        traffic_direction: Some(TrafficDirection::Inbound),
         // Envoy itself holds a keyed body while it is claimed, and answers 413 to one over this limit.
         per_connection_buffer_limit_bytes: max_body.filter(|&bytes| bytes > DEFAULT_BUFFER_BYTES),
         ..Listener::http("ingress", manager)
@@ -119,15 +127,23 @@ fn routes(config: &Config) -> RouteConfiguration {
     RouteConfiguration { name: None, virtual_hosts: vec![host] }
 }
 
+fn service_cluster(name: &str, replicas: &[HostPort]) -> Cluster {
+    let cluster = cluster(name, replicas, SERVICE_IDLE_TIMEOUT);
+    match replicas {
+        [only] if !only.is_name() => cluster,
+        _ => health_check::add_to(cluster, Codec::Http1),
+    }
+}
+
 /// It uses the client's HTTP version, so gRPC gets HTTP/2, and callouts get the cheaper HTTP/1.1.
-fn cluster(name: &str, upstream: &HostPort) -> Cluster {
+fn cluster(name: &str, hosts: &[HostPort], idle_timeout: Seconds) -> Cluster {
     let options = HttpProtocolOptions {
         use_downstream_protocol_config: Some(HttpVersions::BOTH),
         ..Default::default()
     };
     let dns = Discovery::StrictDns { dns_lookup_family: DnsLookupFamily::V4Preferred };
     Cluster {
-        discovery: upstream.host.parse::<IpAddr>().is_err().then_some(dns),
-        ..parts::cluster(name, Some(upstream.address())).with_http_options(options)
+        discovery: hosts.iter().any(HostPort::is_name).then_some(dns),
+        ..parts::cluster(name, hosts.iter().map(HostPort::address).collect(), idle_timeout, options)
     }
 }

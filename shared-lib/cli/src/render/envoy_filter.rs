@@ -26,7 +26,8 @@ pub struct EnvoyFilter {
 
 impl EnvoyFilter {
     pub fn new(metadata: Metadata, labels: &[(String, String)], patches: Vec<ConfigPatch>) -> Self {
-        let workload_selector = WorkloadSelector { labels: labels.iter().cloned().collect() };
+        let workload_selector = (!labels.is_empty())
+            .then(|| WorkloadSelector { labels: labels.iter().cloned().collect() });
         let spec = Spec { workload_selector, config_patches: patches };
         Self { api_version: "networking.istio.io/v1alpha3", kind: "EnvoyFilter", metadata, spec }
     }
@@ -46,10 +47,11 @@ impl Metadata {
     }
 }
 
+#[skip_serializing_none]
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
 struct Spec {
-    workload_selector: WorkloadSelector,
+    workload_selector: Option<WorkloadSelector>,
     config_patches: Vec<ConfigPatch>,
 }
 
@@ -70,13 +72,30 @@ impl ConfigPatch {
     pub fn new<V: PatchValue>(context: Context, operation: Operation, value: V) -> Self {
         Self {
             apply_to: V::APPLY_TO,
-            r#match: Match { context, listener: None, route_configuration: None },
+            r#match: Match {
+                context,
+                proxy: None,
+                listener: None,
+                route_configuration: None,
+                cluster: None,
+            },
             patch: Patch { operation, value: to_json(&value) },
         }
     }
 
     pub fn in_listeners(mut self, listener: ListenerMatch) -> Self {
         self.r#match.listener = Some(listener);
+        self
+    }
+
+    pub fn in_cluster(mut self, name: String) -> Self {
+        self.r#match.cluster = Some(NameMatch { name });
+        self
+    }
+
+    pub fn in_namespace(mut self, namespace: &str) -> Self {
+        self.r#match.proxy =
+            Some(ProxyMatch { metadata: [("NAMESPACE", namespace.into())].into() });
         self
     }
 
@@ -129,13 +148,21 @@ pub enum Operation {
 #[serde(rename_all = "camelCase")]
 struct Match {
     context: Context,
+    proxy: Option<ProxyMatch>,
     listener: Option<ListenerMatch>,
     route_configuration: Option<NameMatch>,
+    cluster: Option<NameMatch>,
+}
+
+#[derive(Serialize)]
+struct ProxyMatch {
+    metadata: BTreeMap<&'static str, String>,
 }
 
 #[derive(Serialize)]
 #[serde(rename_all = "SCREAMING_SNAKE_CASE")]
 pub enum Context {
+    Any,
     SidecarInbound,
     Gateway,
 }

@@ -1,6 +1,6 @@
 //! A `HOST:PORT` argument.
 
-use std::str::FromStr;
+use std::{net::IpAddr, str::FromStr};
 
 use crate::envoy::address::Address;
 
@@ -13,6 +13,15 @@ pub struct HostPort {
 impl HostPort {
     pub fn address(&self) -> Address {
         Address::socket(&self.host, self.port)
+    }
+
+    pub fn is_name(&self) -> bool {
+        self.host.parse::<IpAddr>().is_err()
+    }
+
+    /// The cluster that Istio makes for this Kubernetes service.
+    pub fn istio_cluster(&self) -> String {
+        format!("outbound|{}||{}", self.port, self.host)
     }
 }
 

@@ -53,7 +53,7 @@ pub struct Args {
     name: Option<String>,
     /// The Kubernetes service of `weir serve`, by its full name.
     #[arg(long, value_name = "HOST:PORT")]
-    #[arg(default_value = "weir.weir-system.svc.cluster.local:7070")]
+    #[arg(default_value = parts::ISTIO_SERVICE)]
     service: HostPort,
     /// Guard only this port, as the pod listens on it.
     #[arg(long)]
@@ -92,7 +92,7 @@ pub fn render(args: &Args) -> Result<EnvoyFilter> {
     }
     let default_name = || format!("weir-{}", config.namespace.to_lowercase().replace('_', "-"));
     let name = args.name.clone().unwrap_or_else(default_name);
-    let service = format!("outbound|{}||{}", args.service.port, args.service.host);
+    let service = args.service.istio_cluster();
     let detached = format!("{name}-detached");
     let json = with_clusters(&json, &service, &detached)?;
 

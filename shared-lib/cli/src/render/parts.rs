@@ -11,7 +11,8 @@ use weir_core::{
 use crate::envoy::{
     address::Address,
     any::{Any, Extension, StringValue},
-    cluster::{CircuitBreakers, Cluster, LoadAssignment, Thresholds},
+    cluster::{CircuitBreakers, Cluster, HttpProtocolOptions, LoadAssignment, Thresholds},
+    connection_manager::CommonHttpOptions,
     duration::Seconds,
     http_filters::{HeaderMutation, Mutation, Mutations},
     route::{Route, RouteAction, RouteMatch},
@@ -20,6 +21,13 @@ use crate::envoy::{
 
 /// Envoy's default of 1,024 would shed requests that Weir has admitted.
 const CIRCUIT_BREAKER_MAX: u32 = 65_536;
+
+/// Where `istio/service` puts `weir serve`.
+pub const ISTIO_SERVICE: &str = "weir.weir-system.svc.cluster.local:7070";
+
+/// A keyed request that meets the close of an idle connection has an unknown outcome, so Envoy
+/// must close first. gunicorn closes after 2 s, and uvicorn and Node.js after 5 s.
+pub const APPLICATION_IDLE_TIMEOUT: Seconds = Seconds(1.0);
 
 /// The Weir filter. `detach_target` says what the detach cluster leads to.
 pub fn weir_filter(
@@ -79,7 +87,14 @@ pub fn header_mutation(request_mutations: Vec<Mutation>, response: Mutation) -> 
     Extension::new("weir-headers", HeaderMutation { mutations: Some(mutations) })
 }
 
-pub fn cluster(name: &str, endpoint: Option<Address>) -> Cluster {
+/// A cluster that closes a connection after `idle_timeout` with no request.
+pub fn cluster(
+    name: &str,
+    hosts: Vec<Address>,
+    idle_timeout: Seconds,
+    options: HttpProtocolOptions,
+) -> Cluster {
+    let common = CommonHttpOptions { idle_timeout: Some(idle_timeout), ..Default::default() };
     let thresholds = vec![Thresholds {
         max_connections: CIRCUIT_BREAKER_MAX,
         max_pending_requests: CIRCUIT_BREAKER_MAX,
@@ -89,9 +104,13 @@ pub fn cluster(name: &str, endpoint: Option<Address>) -> Cluster {
         name: name.into(),
         connect_timeout: Some(Seconds(1.0)),
         circuit_breakers: Some(CircuitBreakers { thresholds }),
-        load_assignment: endpoint.map(|address| LoadAssignment::single(name, address)),
+        load_assignment: (!hosts.is_empty()).then(|| LoadAssignment::new(name, hosts)),
         ..Default::default()
     }
+    .with_http_options(HttpProtocolOptions {
+        common_http_protocol_options: Some(common),
+        ..options
+    })
 }
 
 /// How a routed request ended, in the form that the filter reads. `redirected` is a format that is

@@ -90,6 +90,7 @@ impl InstalledFilter<'_> {
             ("flag", self.flag()),
             ("failure_policy", self.failure_policy()),
             ("service", self.service()),
+            ("ejection", self.ejection()),
             ("token", self.token()),
             ("idle_timeout", self.idle_timeout()),
             ("detach", detach::check(self)),
@@ -125,10 +126,27 @@ impl InstalledFilter<'_> {
         let cluster = &self.config.service.as_ref()?.cluster;
         let fault = match self.proxy.cluster(cluster) {
             None => "is unknown to Envoy; in Istio, a Sidecar resource may hide it",
-            Some(_) if !self.proxy.has_hosts(cluster) => "has no hosts",
+            Some(_) if self.proxy.host_count(cluster) == 0 => "has no hosts",
             Some(_) => return None,
         };
         Some((Problem, format!("the service's cluster {cluster:?} {fault}")))
+    }
+
+    fn ejection(&self) -> Fault {
+        let name = &self.config.service.as_ref()?.cluster;
+        let (cluster, hosts) = (self.proxy.cluster(name)?.json(), self.proxy.host_count(name));
+        if hosts < 2 || cluster.get("health_checks").is_some() {
+            return None;
+        }
+        let fault = match cluster.get("outlier_detection") {
+            Some(_) => "only `outlier_detection`, so a busy worker can eject a sound replica",
+            None => "no ejection, so a lost replica keeps its share of the batches",
+        };
+        let finding = format!(
+            "the service's cluster {name:?} has {hosts} hosts and {fault}; add `health_checks` as \
+             `weir render envoy` does, or in Istio apply `weir render health-check`"
+        );
+        Some((Warning, finding))
     }
 
     fn token(&self) -> Fault {

@@ -84,9 +84,9 @@ impl Proxy {
         self.config.listeners().find(|listener| listener.name == address.server_listener_name)
     }
 
-    pub fn has_hosts(&self, cluster: &str) -> bool {
+    pub fn host_count(&self, cluster: &str) -> usize {
         let mut statuses = self.clusters.cluster_statuses.iter();
-        statuses.any(|status| status.name == cluster && !status.host_statuses.is_empty())
+        statuses.find(|status| status.name == cluster).map_or(0, |it| it.host_statuses.len())
     }
 
     /// How many batches were `answered`, or `failed`, since Envoy started.

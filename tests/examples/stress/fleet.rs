@@ -1,0 +1,122 @@
+//! The stack that the scenarios share. Devices use up their quota through one proxy and are tried
+//! through another, which has seen none of them. So a proxy that falls back lets them pass.
+
+use std::ops::Range;
+
+use bytes::Bytes;
+use futures_util::{StreamExt, stream};
+use weir_tests::{
+    App, Call, Client, Envoy, Postgres, Redis, Reply, Setup, Stack, Value, json, traffic::QUOTA,
+};
+
+pub const LARGE_BYTES: usize = 900_000;
+pub const HUGE_BYTES: usize = 25_000_000;
+
+pub fn filter() -> Value {
+    json!({
+        "service": { "cluster": "weir" },
+        "limits": [{
+            "name": "device", "match": { "path": "/readings" }, "per": ["device"],
+            "window": { "max": QUOTA, "period": "1h" },
+        }],
+        "idempotency": [{
+            "name": "orders", "match": { "path": "/orders/**" }, "caller": ["user"],
+            "detach": { "cluster": "weir-detached" },
+        }],
+        "lookups": [{
+            "name": "documents", "match": { "path": "/documents/{id}" }, "id": "integer",
+            "cache": { "ttl": "1h", "public": true },
+        }],
+    })
+}
+
+pub struct Fleet {
+    /// The proxy that is judged, with the application and the stores.
+    pub stack: Stack,
+    /// It never falls back, so what it admits is in Redis.
+    pub patient: Envoy,
+}
+
+impl Fleet {
+    pub async fn start() -> Self {
+        Self::start_on(filter(), |setup| setup, Redis::start().await).await
+    }
+
+    pub async fn start_on(mut filter: Value, edit: impl Fn(Setup) -> Setup, redis: Redis) -> Self {
+        let postgres = Some(Postgres::start().await);
+        let stack = edit(Setup::new(filter.clone())).start_on(redis, postgres).await;
+        answer_by_path(&stack.app);
+        filter["service"]["timeout"] = "10s".into();
+        filter["on_outage"] = "deny".into();
+        let patient = Setup::new(filter).start_envoy(&stack.app, &stack.service).await;
+        let fleet = Self { stack, patient };
+        // The service makes its tables in the background.
+        weir_tests::eventually("keys can be claimed", async || {
+            order(&fleet.patient.client, "first", "small", 0).await.status == 201
+        })
+        .await;
+        fleet
+    }
+
+    pub async fn exhaust(&self, devices: Range<usize>) {
+        let client = self.patient.client.keep_alive();
+        let exhaust = async |device| {
+            for _ in 0..QUOTA {
+                assert_eq!(reading(&client, device).await.outcome(), "200");
+            }
+        };
+        stream::iter(devices).for_each_concurrent(16, exhaust).await;
+    }
+
+    /// By the application's record, how many readings of each device were beyond its quota.
+    pub fn excess(&self, devices: usize) -> Vec<usize> {
+        let mut passed = vec![0_usize; devices];
+        for request in self.stack.app.received() {
+            if let Some(device) = request.header("x-device") {
+                passed[device.parse::<usize>().unwrap()] += 1;
+            }
+        }
+        passed.into_iter().map(|count| count.saturating_sub(QUOTA)).collect()
+    }
+
+    pub fn total_excess(&self, devices: usize) -> usize {
+        self.excess(devices).iter().sum()
+    }
+
+    pub async fn fallbacks(&self) -> u64 {
+        self.stack.envoy.counter("limit__device__fallback").await
+    }
+}
+
+pub fn reading(client: &Client, device: usize) -> Call {
+    client.get("/readings").header("x-device", device.to_string())
+}
+
+/// `size` is that of the answer: `small`, `large` or `huge`.
+pub fn order(client: &Client, user: &str, size: &str, key: usize) -> Call {
+    client.post(&format!("/orders/{size}")).header("x-user", user).key(&key.to_string())
+}
+
+pub fn document(client: &Client, id: usize) -> Call {
+    client.get(&format!("/documents/{id}"))
+}
+
+/// The bodies are made once, so that the application costs little, and random, so that no store
+/// can compress them.
+fn answer_by_path(app: &App) {
+    let mut large = vec![0; LARGE_BYTES];
+    rand::fill(&mut large[..]);
+    let bytes = Bytes::from(large.repeat(HUGE_BYTES.div_ceil(LARGE_BYTES)));
+    app.handle(move |request| {
+        let size = match &*request.path {
+            "/orders/huge" => HUGE_BYTES,
+            path if path == "/orders/large" || path.starts_with("/documents/") => LARGE_BYTES,
+            _ => 100,
+        };
+        let mut reply = Reply::new(bytes.slice(..size));
+        if request.method == "POST" {
+            *reply.status_mut() = http::StatusCode::CREATED;
+        }
+        std::future::ready(reply)
+    });
+}
