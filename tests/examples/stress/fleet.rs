@@ -6,11 +6,11 @@ use std::ops::Range;
 use bytes::Bytes;
 use futures_util::{StreamExt, stream};
 use weir_tests::{
-    App, Call, Client, Envoy, Postgres, Redis, Reply, Setup, Stack, Value, json, traffic::QUOTA,
+    App, Call, Client, Envoy, Postgres, Redis, Setup, Stack, Value, json, traffic::QUOTA,
 };
 
 pub const LARGE_BYTES: usize = 900_000;
-pub const HUGE_BYTES: usize = 25_000_000;
+const HUGE_BYTES: usize = 25_000_000;
 
 pub fn filter() -> Value {
     json!({
@@ -94,29 +94,32 @@ pub fn reading(client: &Client, device: usize) -> Call {
 
 /// `size` is that of the answer: `small`, `large` or `huge`.
 pub fn order(client: &Client, user: &str, size: &str, key: usize) -> Call {
-    client.post(&format!("/orders/{size}")).header("x-user", user).key(&key.to_string())
+    // The host is part of the payload, so it must not depend on the proxy.
+    let call = client.post(&format!("/orders/{size}")).header("host", "shop");
+    call.header("x-user", user).key(&key.to_string())
 }
 
 pub fn document(client: &Client, id: usize) -> Call {
     client.get(&format!("/documents/{id}"))
 }
 
-/// The bodies are made once, so that the application costs little, and random, so that no store
-/// can compress them.
+/// The bodies are made once, so that the application costs little. The one that is stored is
+/// random, so that it does not compress away.
 fn answer_by_path(app: &App) {
-    let mut large = vec![0; LARGE_BYTES];
-    rand::fill(&mut large[..]);
-    let bytes = Bytes::from(large.repeat(HUGE_BYTES.div_ceil(LARGE_BYTES)));
+    let mut random = vec![0; LARGE_BYTES / 2 - 1];
+    rand::fill(&mut random[..]);
+    // Only JSON is cached.
+    let large = Bytes::from(format!("\"{}\"", hex::encode(random)));
+    let huge = Bytes::from(vec![b'1'; HUGE_BYTES]);
     app.handle(move |request| {
-        let size = match &*request.path {
-            "/orders/huge" => HUGE_BYTES,
-            path if path == "/orders/large" || path.starts_with("/documents/") => LARGE_BYTES,
-            _ => 100,
+        let body = match &*request.path {
+            "/readings" | "/orders/small" => Bytes::from_static(b"{}"),
+            "/orders/huge" => huge.clone(),
+            _ => large.clone(),
         };
-        let mut reply = Reply::new(bytes.slice(..size));
-        if request.method == "POST" {
-            *reply.status_mut() = http::StatusCode::CREATED;
-        }
-        std::future::ready(reply)
+        let reply = http::Response::builder()
+            .status(if request.method == "POST" { 201 } else { 200 })
+            .header("content-type", "application/json");
+        std::future::ready(reply.body(body).unwrap())
     });
 }

@@ -137,7 +137,8 @@ impl Clients {
     }
 
     async fn send(&self, kind: Kind, subject: u64, call: Call, patience: Duration) -> String {
-        let began = Instant::now();
+        // The host is part of a keyed request's payload, so it must not depend on the proxy.
+        let (call, began) = (call.header("host", "shop"), Instant::now());
         let (outcome, body) = match timeout(patience, call.try_send()).await {
             Ok(Ok(response)) => (response.outcome(), Some(response).filter(|r| r.status < 300)),
             Ok(Err(_)) => (CUT_OFF.to_owned(), None),
