@@ -106,6 +106,12 @@ impl Headers {
     }
 }
 
+/// Lines of one name keep their order. Callers share this, as each use of `sort_by` adds 6 KB to
+/// the Wasm module.
+pub fn sort_by_name(lines: &mut [(&str, &[u8])]) {
+    lines.sort_by_key(|(name, _)| *name);
+}
+
 fn bytes_at<'b>(buffer: &'b [u8], range: &Range<usize>) -> &'b [u8] {
     buffer.get(range.clone()).unwrap_or_default()
 }

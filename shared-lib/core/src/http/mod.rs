@@ -11,7 +11,7 @@ pub mod protobuf;
 mod request;
 
 pub use answer::{Answer, UPSTREAM_TIME_HEADER};
-pub use headers::{Headers, Place, split_unquoted};
+pub use headers::{Headers, Place, sort_by_name, split_unquoted};
 pub use path::Path;
 pub use pattern::{Pattern, without_format};
 pub use request::{Field, Request, form_fields, split_at};

@@ -16,7 +16,7 @@ use crate::{
         encoding::{self, Decoded},
         form_fields,
         names::METHOD_OVERRIDES,
-        split_at,
+        sort_by_name, split_at,
     },
     refusal::{Reason, Refusal},
     tags::{Proxy, Tags, describe},
@@ -268,6 +268,6 @@ fn add_headers(hasher: Hasher, rule: &IdempotencyRule, request: &Request) -> Has
                 || rule.headers.iter().any(|own| **own == **name)
         })
         .collect();
-    meaningful.sort_by_key(|(name, _)| *name);
+    sort_by_name(&mut meaningful);
     meaningful.into_iter().fold(hasher, |hasher, (name, value)| hasher.part(name).part(value))
 }

@@ -129,9 +129,12 @@ impl<'c, 't> Found<'c, 't> {
             _ if missing.is_some() && request.is_preflight() => return None,
             OnMissing::Skip if missing.is_some() => return None,
             OnMissing::Address if missing.take().is_some() => {
-                subject.extend(tags.get("address"));
-                subject.sort_by_key(|tag| tag.name);
-                subject.dedup_by_key(|tag| tag.name);
+                // `per` is sorted, and may name the address itself.
+                if let Err(place) = subject.binary_search_by_key(&"address", |tag| tag.name)
+                    && let Some(address) = tags.get("address")
+                {
+                    subject.insert(place, address);
+                }
             }
             _ => {}
         }

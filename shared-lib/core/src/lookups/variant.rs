@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use crate::{
     config::{Config, IdSource, LookupRule},
     digest::{Hasher, ShortDigest},
-    http::{Answer, Request, names},
+    http::{Answer, Request, names, sort_by_name},
     tags::Proxy,
 };
 
@@ -58,7 +58,8 @@ pub struct Vary {
 impl Vary {
     pub fn new(config: &Config, rule: &LookupRule) -> Self {
         let forwarded = config.tags.values().filter_map(|tag| tag.forward.as_deref());
-        let mut names: BTreeSet<_> = forwarded.chain(ALWAYS).map(str::to_owned).collect();
+        let mut names = BTreeSet::new();
+        names.extend(forwarded.chain(ALWAYS).map(str::to_owned));
         if let IdSource::Header(id) = &rule.from {
             names.insert(id.to_string());
         }
@@ -71,18 +72,28 @@ impl Vary {
     /// Says whether the answer can be cached under the names that are now known.
     pub fn learn(&mut self, answer: &Answer) -> bool {
         let listed = answer.headers.members("vary");
-        let mut names: BTreeSet<_> =
+        let mut names: Vec<_> =
             listed.map(|name| String::from_utf8_lossy(name).to_ascii_lowercase()).collect();
         if answer.headers.has("content-encoding") {
-            names.insert("accept-encoding".to_owned());
+            names.push("accept-encoding".to_owned());
         }
-        let fits = !names.iter().any(|name| name == "*" || is_never_repeated(name))
-            && self.names.union(&names).count() <= self.max;
-        if fits {
-            self.learned.extend(names.difference(&self.names).cloned());
-            self.names.append(&mut names);
+        let mut new = Vec::new();
+        for name in names {
+            if name == "*" || is_never_repeated(&name) {
+                return false;
+            }
+            if !self.names.contains(&name) && !new.contains(&name) {
+                new.push(name);
+            }
+            if self.names.len() + new.len() > self.max {
+                return false;
+            }
         }
-        fits
+        for name in new {
+            self.learned.insert(name.clone());
+            self.names.insert(name);
+        }
+        true
     }
 
     pub fn variant(
@@ -111,7 +122,7 @@ impl Vary {
                     || !is_known && !names::is_per_attempt(name) && !is_for_the_cache(name)
             })
             .collect();
-        keyed.sort_by_key(|(name, _)| *name);
+        sort_by_name(&mut keyed);
         let further = self.names.iter().filter(|name| !ALWAYS.contains(&name.as_str()));
         Hasher::new("variant 2")
             .list(&self.fields)

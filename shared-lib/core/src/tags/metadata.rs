@@ -3,7 +3,7 @@
 //! Envoy would also give one value by its path, but with no type: a number whose bytes happen to be
 //! printable would pass for text.
 
-use serde_json::Value;
+use serde_json::{Map, Value};
 
 use crate::http::protobuf::{self, Value as Field};
 
@@ -17,7 +17,7 @@ const MAX_DEPTH: usize = 32;
 pub fn find(metadata: &[u8], path: &[&str]) -> Option<Value> {
     let Some((namespace, keys)) = path.split_first() else {
         let namespaces = entries(metadata).map(|(name, fields)| (text(name), object(fields, 0)));
-        return Some(Value::Object(namespaces.collect()));
+        return Some(object_of(namespaces));
     };
     let fields = entry(metadata, namespace)?;
     let Some((last, parents)) = keys.split_last() else { return Some(object(fields, 0)) };
@@ -51,7 +51,14 @@ fn text(bytes: &[u8]) -> String {
 }
 
 fn object(fields: &[u8], depth: usize) -> Value {
-    Value::Object(entries(fields).map(|(name, it)| (text(name), value(it, depth + 1))).collect())
+    object_of(entries(fields).map(|(name, it)| (text(name), value(it, depth + 1))))
+}
+
+/// Not `collect`, which would add a sort of its own to the Wasm module.
+fn object_of(members: impl Iterator<Item = (String, Value)>) -> Value {
+    let mut object = Map::new();
+    object.extend(members);
+    Value::Object(object)
 }
 
 /// Of a `google.protobuf.Value`.
