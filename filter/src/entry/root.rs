@@ -2,7 +2,7 @@
 
 use std::rc::Rc;
 
-use weir_core::config::Config;
+use weir_filter_cold::compile_policy;
 
 use super::{
     http::HttpFilter,
@@ -34,7 +34,7 @@ impl Root {
     /// Envoy also runs this in VMs that never serve a request, so it changes nothing outside.
     pub fn configure(&mut self, json: &[u8]) -> bool {
         context::begin_callback(self.id);
-        match (Config::parse(json), vm::random()) {
+        match (compile_policy(json), vm::random()) {
             (Ok(config), Some(random)) => {
                 self.worker = Some(Worker::new(self.vm.clone(), config, random).into());
             }

@@ -4,7 +4,7 @@ use std::num::NonZeroU32;
 
 use serde::Deserialize;
 
-use super::{Match, Name, Percent, Span};
+use super::{Match, Name, Percent, Span, scalars::sort_names};
 use crate::limits::Quota;
 
 #[derive(Debug, Deserialize)]
@@ -125,6 +125,7 @@ struct Window {
 impl TryFrom<LimitJson> for Limit {
     type Error = String;
 
+    #[inline]
     fn try_from(json: LimitJson) -> Result<Self, String> {
         let quota = match (json.cell, json.window) {
             (Some(Cell { rate, period, capacity }), None) => {
@@ -134,7 +135,7 @@ impl TryFrom<LimitJson> for Limit {
             _ => return Err("expected exactly one of `cell` and `window`".to_owned()),
         };
         let mut per = json.per;
-        per.sort();
+        sort_names(&mut per);
         per.dedup();
         Ok(Self {
             name: json.name,

@@ -5,54 +5,28 @@ use serde::Deserialize;
 use super::{HeaderName, Match, Name, Percent, Pointer, Size, Span};
 use crate::lookups::IdKind;
 
-#[derive(Debug, Deserialize)]
-#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
-#[serde(deny_unknown_fields)]
+#[derive(Debug)]
 pub struct LookupRule {
     pub name: Name,
-    /// Without `methods`, only GET, HEAD and gRPC calls are looked up.
-    #[serde(default, rename = "match")]
     pub matches: Match,
-    /// The type of the id. It must be the type of the bloom's column.
     pub id: IdKind,
-    /// Where the id is. Default: the path parameter `{id}`.
-    #[serde(default)]
     pub from: IdSource,
-    /// The bloom to ask, as named in `weir bloom attach`.
     pub bloom: Option<Name>,
-    /// How long to remember an id that the application did not find.
     pub cache_missing: Option<Span>,
-    /// Needed for `cache_missing` without `bloom`: a new row may get 404 until that time is up.
-    #[serde(default)]
-    pub accept_stale_404: bool,
-    /// As `cache.public`, for a rule that remembers only 404s.
-    #[serde(default)]
-    public: bool,
-    /// Cache the application's JSON answers.
     pub cache: Option<CacheRule>,
-    /// Weir's own 404, to match the application's. Default: a problem document.
     pub not_found: Option<NotFound>,
-    /// The share of ids that are guarded; the others are only counted. Default: `100%`.
-    #[serde(default)]
     pub enforce: Percent,
+    /// Either `public` or `cache.public`.
+    pub(super) public: bool,
 }
 
-#[derive(Debug, Deserialize)]
-#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
-#[serde(rename_all = "snake_case")]
+#[derive(Debug)]
 pub enum IdSource {
-    /// A parameter of `match.path`.
-    Path(String),
+    /// The index of a segment of the path.
+    Path(usize),
     Query(String),
     Header(HeaderName),
-    /// A field of a gRPC request, by number, such as `/1`.
     Protobuf(Pointer),
-}
-
-impl Default for IdSource {
-    fn default() -> Self {
-        Self::Path("id".to_owned())
-    }
 }
 
 #[derive(Debug, Deserialize)]
@@ -63,7 +37,7 @@ pub struct CacheRule {
     pub ttl: Span,
     /// These documents are the same for everybody, also where the application does not say so.
     #[serde(default)]
-    public: bool,
+    pub(super) public: bool,
     /// The fields that `?view=meta` returns.
     #[serde(default)]
     pub meta: Vec<Pointer>,
@@ -96,13 +70,7 @@ impl LookupRule {
 
     /// Whether answers are shared although they are not marked `public` or `s-maxage`.
     pub fn is_public(&self) -> bool {
-        self.public || self.cache.as_ref().is_some_and(|cache| cache.public)
-    }
-
-    /// Where among the path's segments the parameter of this name is.
-    pub fn place_of(&self, parameter: &str) -> Option<usize> {
-        let mut parameters = self.matches.path.as_ref()?.parameters();
-        parameters.find_map(|(place, name)| (name == parameter).then_some(place))
+        self.public
     }
 
     pub fn covers_writes(&self) -> bool {

@@ -1,12 +1,14 @@
-//! The filter JSON, parsed into types that hold only valid values.
+//! The filter JSON, compiled into a [`Config`] that holds only valid values.
 //!
-//! The comments on fields are also the descriptions in the JSON Schema.
+//! On types that are deserialised, the comments are also the descriptions in the JSON Schema.
 
 mod advice;
+mod file;
 mod idempotency;
 mod limits;
 mod lookups;
 mod matching;
+mod reader;
 mod references;
 mod scalars;
 mod tags;
@@ -23,57 +25,28 @@ pub use tags::{ConnectionFact, Issuer, Registry, TagRule, TagSource};
 
 use crate::MILLISECOND;
 
-/// The configuration of the Weir filter.
-#[derive(Debug, Deserialize)]
-#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
-#[serde(deny_unknown_fields)]
+/// A filter JSON that has passed every check. Only [`Config::parse`] makes one.
+///
+/// `docs/configuration.md` describes the fields.
+#[derive(Debug)]
+#[non_exhaustive]
 pub struct Config {
-    /// For editors. Weir ignores it.
-    #[serde(rename = "$schema")]
-    pub schema: Option<String>,
-    /// Filters with the same namespace share their limits, keys and blooms.
     pub namespace: Name,
-    /// Where `weir serve` is. Without it, limits are counted in each Envoy process.
     pub service: Option<Service>,
-    /// Named facts about a request. `address`, `peer` and `route` need no declaration.
-    #[serde(default)]
+    /// Every tag that a rule names, including the built-in ones.
     pub tags: BTreeMap<Name, TagRule>,
-    /// The `payload_in_metadata` of Envoy's `jwt_authn` filter. Default: `payload`.
-    #[serde(default = "default_jwt_payload")]
     pub jwt_payload: String,
-    /// Limits count IPv6 addresses that share this many first bits as one. Default: 64.
-    #[serde(default = "default_ipv6_prefix")]
     pub ipv6_prefix: u8,
-    /// The tag by which requests are found in the device registry.
     pub registry: Option<Registry>,
-    /// Every matching limit applies.
-    #[serde(default)]
     pub limits: Vec<Limit>,
-    /// Spreads the limits that are counted per this tag over a Redis Cluster.
     pub shard_by: Option<Name>,
-    /// How many slots they are spread over. Default: 12.
-    #[serde(default = "default_shards")]
     pub shards: NonZeroU8,
-    /// What limits do while the service or Redis does not answer. Default: `local`.
-    #[serde(default)]
     pub on_outage: OnOutage,
-    /// How much of each limit one Envoy process may admit in an outage. Default: `100%`.
-    #[serde(default)]
     pub outage_share: Percent,
-    /// Which headers tell clients their quota. Default: `none`.
-    #[serde(default)]
     pub limit_headers: LimitHeaders,
-    /// The first matching rule applies.
-    #[serde(default)]
     pub idempotency: Vec<IdempotencyRule>,
-    /// Set when Envoy routes `/weir.v1.Replay/Mirror` to the service, so that gRPC can be replayed.
-    #[serde(default)]
     pub grpc_replay: bool,
-    /// The first matching rule applies.
-    #[serde(default)]
     pub lookups: Vec<LookupRule>,
-    /// Budgets for the filter's caches.
-    #[serde(default)]
     pub memory: Memory,
 }
 
@@ -109,20 +82,6 @@ impl Default for Memory {
     }
 }
 
-/// Even over 2, 3, 4, 6 or 12 nodes, and few enough that requests still share script calls.
-fn default_shards() -> NonZeroU8 {
-    NonZeroU8::MIN.saturating_add(11)
-}
-
-/// One subscriber gets at least a whole /64.
-fn default_ipv6_prefix() -> u8 {
-    64
-}
-
-fn default_jwt_payload() -> String {
-    "payload".to_owned()
-}
-
 fn default_token_env() -> String {
     "WEIR_TOKEN".to_owned()
 }
@@ -137,17 +96,16 @@ pub struct ConfigError {
 }
 
 impl Config {
+    // Inline, so that the filter can have it optimised for size: see `filter/cold`.
+    #[inline]
     pub fn parse(json: &[u8]) -> Result<Self, ConfigError> {
-        let error = |path: String, cause: &serde_json::Error| ConfigError {
-            path: if matches!(path.as_str(), "." | "?") { "top level".to_owned() } else { path },
-            message: cause.to_string(),
-        };
-        let mut reader = serde_json::Deserializer::from_slice(without_bom(json));
-        let mut config: Self = serde_path_to_error::deserialize(&mut reader)
-            .map_err(|found| error(found.path().to_string(), found.inner()))?;
-        reader.end().map_err(|cause| error(".".to_owned(), &cause))?;
-        references::resolve(&mut config)?;
-        Ok(config)
+        references::resolve(reader::read(without_bom(json))?)
+    }
+
+    /// The JSON Schema of the filter JSON.
+    #[cfg(feature = "schema")]
+    pub fn schema() -> schemars::Schema {
+        schemars::schema_for!(file::Config)
     }
 
     /// Whether a tag or a cache depends on the route that Envoy has chosen.

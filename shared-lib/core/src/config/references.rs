@@ -1,10 +1,10 @@
-//! Checks what no single setting can: that names exist, and that settings fit together.
-
-use std::collections::BTreeSet;
+//! Checks that names exist and that settings fit together, and builds the [`Config`].
+//!
+//! The larger functions are `#[inline]` so that they are optimised for size: see `filter/cold`.
 
 use super::{
     Config, ConfigError, ConnectionFact, Cost, IdSource, IdempotencyRule, Issuer, KeySource, Limit,
-    LookupRule, Match, Name, NotFound, Size, TagRule, TagSource,
+    LookupRule, Match, Name, NotFound, Size, TagRule, TagSource, file, scalars::sort_names,
 };
 use crate::SECOND;
 
@@ -15,8 +15,13 @@ const BUILT_IN_TAGS: [(&str, ConnectionFact); 3] = [
 ];
 
 /// Checks the config, and declares the built-in tags that it uses.
-pub(super) fn resolve(config: &mut Config) -> Result<(), ConfigError> {
-    let mut checker = Checker { config, built_in: Vec::new() };
+#[inline]
+pub(super) fn resolve(mut config: file::Config) -> Result<Config, ConfigError> {
+    let written_lookups = std::mem::take(&mut config.lookups);
+    let mut checker = Checker { config: &config, built_in: Vec::new() };
+    unique("limits", config.limits.iter().map(|rule| &rule.name).collect())?;
+    unique("idempotency", config.idempotency.iter().map(|rule| &rule.name).collect())?;
+    unique("lookups", written_lookups.iter().map(|rule| &rule.name).collect())?;
     checker.top_level()?;
     for (index, limit) in config.limits.iter().enumerate() {
         checker.limit(&format!("limits[{index}]"), limit)?;
@@ -24,38 +29,69 @@ pub(super) fn resolve(config: &mut Config) -> Result<(), ConfigError> {
     for (index, rule) in config.idempotency.iter().enumerate() {
         checker.idempotency(&format!("idempotency[{index}]"), rule)?;
     }
-    for (index, rule) in config.lookups.iter().enumerate() {
-        checker.lookup(&format!("lookups[{index}]"), rule)?;
+    let mut lookups = Vec::new();
+    for (index, rule) in written_lookups.into_iter().enumerate() {
+        lookups.push(checker.lookup(&format!("lookups[{index}]"), rule)?);
     }
     for (name, fact) in checker.built_in {
         let rule = TagRule::of_connection(fact);
         config.tags.insert(Name(name.into()), rule);
     }
     for rule in &mut config.idempotency {
-        rule.caller.sort();
-        rule.credential.iter_mut().for_each(|tags| tags.sort());
+        sort_names(&mut rule.caller);
+        rule.credential.iter_mut().for_each(sort_names);
     }
-    Ok(())
+    Ok(Config {
+        namespace: config.namespace,
+        service: config.service,
+        tags: config.tags,
+        jwt_payload: config.jwt_payload,
+        ipv6_prefix: config.ipv6_prefix,
+        registry: config.registry,
+        limits: config.limits,
+        shard_by: config.shard_by,
+        shards: config.shards,
+        on_outage: config.on_outage,
+        outage_share: config.outage_share,
+        limit_headers: config.limit_headers,
+        idempotency: config.idempotency,
+        grpc_replay: config.grpc_replay,
+        lookups,
+        memory: config.memory,
+    })
 }
 
 struct Checker<'a> {
-    config: &'a Config,
+    config: &'a file::Config,
     built_in: Vec<(&'static str, ConnectionFact)>,
 }
 
 type Checked = Result<(), ConfigError>;
 
+#[inline(never)]
 fn require(holds: bool, at: &str, field: &str, expected: &str) -> Checked {
-    let error =
-        || ConfigError { path: [at, field].concat(), message: format!("expected {expected}") };
-    holds.then_some(()).ok_or_else(error)
+    if holds { Ok(()) } else { Err(error(at, field, expected)) }
 }
 
-fn unique<'a>(list: &str, names: impl Iterator<Item = &'a Name>) -> Checked {
-    let mut seen = BTreeSet::new();
-    names.enumerate().try_for_each(|(index, name)| {
+fn error(at: &str, field: &str, expected: &str) -> ConfigError {
+    ConfigError { path: [at, field].concat(), message: format!("expected {expected}") }
+}
+
+/// The index of the path segment that holds this parameter.
+fn segment_of(parameter: &str, at: &str, matches: &Match) -> Result<usize, ConfigError> {
+    let mut parameters = matches.path.iter().flat_map(|pattern| pattern.parameters());
+    parameters.find_map(|(index, name)| (name == parameter).then_some(index)).ok_or_else(|| {
+        let expected = format!("a path with the parameter {{{parameter}}}, or another `from`");
+        error(at, ".match.path", &expected)
+    })
+}
+
+#[inline]
+fn unique(list: &str, names: Vec<&Name>) -> Checked {
+    names.iter().enumerate().try_for_each(|(index, name)| {
         let expected = format!("a name of its own, found `{name}` again");
-        require(seen.insert(name), list, &format!("[{index}].name"), &expected)
+        let is_first = !names.iter().take(index).any(|earlier| earlier == name);
+        require(is_first, list, &format!("[{index}].name"), &expected)
     })
 }
 
@@ -64,11 +100,9 @@ fn body_size(size: Size, at: &str, field: &str) -> Checked {
 }
 
 impl Checker<'_> {
+    #[inline]
     fn top_level(&mut self) -> Checked {
         let config = self.config;
-        unique("limits", config.limits.iter().map(|rule| &rule.name))?;
-        unique("idempotency", config.idempotency.iter().map(|rule| &rule.name))?;
-        unique("lookups", config.lookups.iter().map(|rule| &rule.name))?;
         self.tags("shard_by", "", &config.shard_by)?;
         require(config.outage_share.of(1) > 0, "outage_share", "", "more than \"0%\"")?;
         require((1..=128).contains(&config.ipv6_prefix), "ipv6_prefix", "", "1 to 128")?;
@@ -99,6 +133,7 @@ impl Checker<'_> {
         Ok(())
     }
 
+    #[inline]
     fn limit(&mut self, at: &str, limit: &Limit) -> Checked {
         self.matches(at, &limit.matches)?;
         self.tags(at, ".per", &limit.per)?;
@@ -113,17 +148,20 @@ impl Checker<'_> {
         require(!self.replaces_itself(limit), at, ".replaces", "no circle of replacements")
     }
 
+    #[inline]
     fn replaces_itself(&self, limit: &Limit) -> bool {
-        let (mut reached, mut next) = (BTreeSet::new(), Vec::from_iter(&limit.replaces));
+        let (mut reached, mut next) = (Vec::new(), Vec::from_iter(&limit.replaces));
         while let Some(name) = next.pop() {
-            if reached.insert(name) {
+            if !reached.contains(&name) {
+                reached.push(name);
                 let named = self.config.limits.iter().filter(|other| other.name == *name);
                 next.extend(named.flat_map(|other| &other.replaces));
             }
         }
-        reached.contains(&limit.name)
+        reached.contains(&&limit.name)
     }
 
+    #[inline]
     fn idempotency(&mut self, at: &str, rule: &IdempotencyRule) -> Checked {
         self.matches(at, &rule.matches)?;
         self.tags(at, ".caller", &rule.caller)?;
@@ -144,16 +182,32 @@ impl Checker<'_> {
         body_size(rule.max_answer, at, ".max_answer")
     }
 
-    fn lookup(&mut self, at: &str, rule: &LookupRule) -> Checked {
+    #[inline]
+    fn lookup(&mut self, at: &str, rule: file::LookupRule) -> Result<LookupRule, ConfigError> {
         self.needs_service(at)?;
         self.matches(at, &rule.matches)?;
-        if let IdSource::Path(name) = &rule.from {
-            let expected = format!("a path with the parameter {{{name}}}, or another `from`");
-            require(rule.place_of(name).is_some(), at, ".match.path", &expected)?;
-        }
+        let from = match rule.from {
+            file::IdSource::Path(name) => IdSource::Path(segment_of(&name, at, &rule.matches)?),
+            file::IdSource::Query(name) => IdSource::Query(name),
+            file::IdSource::Header(name) => IdSource::Header(name),
+            file::IdSource::Protobuf(field) => IdSource::Protobuf(field),
+        };
+        let accept_stale_404 = rule.accept_stale_404;
+        let rule = LookupRule {
+            public: rule.public || rule.cache.as_ref().is_some_and(|cache| cache.public),
+            name: rule.name,
+            matches: rule.matches,
+            id: rule.id,
+            from,
+            bloom: rule.bloom,
+            cache_missing: rule.cache_missing,
+            cache: rule.cache,
+            not_found: rule.not_found,
+            enforce: rule.enforce,
+        };
         let useful = rule.bloom.is_some() || rule.caches();
         require(useful, at, "", "at least one of `bloom`, `cache_missing` and `cache`")?;
-        let safe = rule.bloom.is_some() || rule.cache_missing.is_none() || rule.accept_stale_404;
+        let safe = rule.bloom.is_some() || rule.cache_missing.is_none() || accept_stale_404;
         let expected = "`bloom` beside it, or `\"accept_stale_404\": true`, since without a table \
                         behind it a new row may get 404";
         require(safe, at, ".cache_missing", expected)?;
@@ -161,13 +215,17 @@ impl Checker<'_> {
             let printable = content_type.bytes().all(|byte| (b' '..=b'~').contains(&byte));
             require(printable, at, ".not_found.content_type", "a media type")?;
         }
-        rule.cache.iter().try_for_each(|cache| body_size(cache.max_answer, at, ".cache.max_answer"))
+        if let Some(cache) = &rule.cache {
+            body_size(cache.max_answer, at, ".cache.max_answer")?;
+        }
+        Ok(rule)
     }
 
     fn needs_service(&self, at: &str) -> Checked {
         require(self.config.service.is_some(), at, "", "a top-level `service`")
     }
 
+    #[inline]
     fn matches(&mut self, at: &str, matches: &Match) -> Checked {
         let is_address = |name: &Name| match self.config.tags.get(name) {
             Some(rule) => rule.source.is_address(),

@@ -61,6 +61,13 @@ impl fmt::Display for Name {
     }
 }
 
+/// The lists are short, and `sort` would add 6 KB to the Wasm module.
+pub(super) fn sort_names(names: &mut Vec<Name>) {
+    for name in std::mem::take(names) {
+        names.insert(names.partition_point(|other| *other < name), name);
+    }
+}
+
 /// The name of an HTTP header, in any letter case.
 #[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
 #[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
@@ -208,12 +215,21 @@ impl FromStr for Percent {
 /// A JSON Pointer such as `/order/id`. It also names a form field, or protobuf fields by number.
 #[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
 #[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
+#[cfg_attr(feature = "schema", schemars(with = "String"))]
 #[serde(try_from = "String")]
-pub struct Pointer(Vec<String>);
+pub struct Pointer {
+    steps: Vec<String>,
+    field_numbers: Vec<u64>,
+}
 
 impl Pointer {
     pub fn steps(&self) -> &[String] {
-        &self.0
+        &self.steps
+    }
+
+    /// The steps as protobuf field numbers. A step that is not a number is 0, which no field has.
+    pub fn field_numbers(&self) -> &[u64] {
+        &self.field_numbers
     }
 }
 
@@ -225,13 +241,16 @@ impl FromStr for Pointer {
         let steps = steps.ok_or_else(|| {
             format!("expected a pointer such as \"/order/id\", up to 32 deep, found {text:?}")
         })?;
-        Ok(Self(steps.split('/').map(|step| step.replace("~1", "/").replace("~0", "~")).collect()))
+        let steps: Vec<_> =
+            steps.split('/').map(|step| step.replace("~1", "/").replace("~0", "~")).collect();
+        let field_numbers = steps.iter().map(|step| step.parse().unwrap_or(0)).collect();
+        Ok(Self { steps, field_numbers })
     }
 }
 
 impl fmt::Display for Pointer {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.0
+        self.steps
             .iter()
             .try_for_each(|step| write!(f, "/{}", step.replace('~', "~0").replace('/', "~1")))
     }

@@ -147,6 +147,7 @@ struct TagJson {
 impl TryFrom<TagJson> for TagRule {
     type Error = String;
 
+    #[inline]
     fn try_from(json: TagJson) -> Result<Self, String> {
         if json.issuer.is_some() && json.jwt.is_none() {
             return Err("expected `issuer` only beside `jwt`".to_owned());

@@ -14,9 +14,8 @@ pub struct Field<'a> {
 }
 
 /// The value at a path of field numbers. As in protobuf itself, the last one written wins.
-pub fn find<'a>(message: &'a [u8], path: &[String]) -> Option<Value<'a>> {
-    let (first, deeper) = path.split_first()?;
-    let number: u64 = first.parse().ok()?;
+pub fn find<'a>(message: &'a [u8], path: &[u64]) -> Option<Value<'a>> {
+    let (&number, deeper) = path.split_first()?;
     let mut named = fields(message)?.into_iter().rev().filter(|field| field.number == number);
     named.find_map(|field| match field.value {
         value if deeper.is_empty() => Some(value),
@@ -26,13 +25,12 @@ pub fn find<'a>(message: &'a [u8], path: &[String]) -> Option<Value<'a>> {
 }
 
 /// The message without the fields at these paths, in a form that is only fit for hashing.
-pub fn without(message: &[u8], paths: &[&[String]]) -> Option<Vec<u8>> {
+pub fn without(message: &[u8], paths: &[&[u64]]) -> Option<Vec<u8>> {
     let mut kept = Vec::with_capacity(message.len());
     for field in fields(message)? {
         let named = paths.iter().filter_map(|path| path.split_first());
-        let deeper: Vec<&[String]> = named
-            .filter_map(|(first, rest)| (first.parse() == Ok(field.number)).then_some(rest))
-            .collect();
+        let deeper: Vec<&[u64]> =
+            named.filter_map(|(first, rest)| (*first == field.number).then_some(rest)).collect();
         match field.value {
             _ if deeper.iter().any(|path| path.is_empty()) => {}
             Value::Bytes(inner) if !deeper.is_empty() => {

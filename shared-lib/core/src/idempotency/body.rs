@@ -1,6 +1,6 @@
 //! Reduces a request body to what it means.
 
-use std::{borrow::Cow, collections::BTreeSet};
+use std::borrow::Cow;
 
 use super::{json, multipart};
 use crate::{
@@ -58,12 +58,12 @@ impl<'b> Canonical<'b> {
     }
 
     fn protobuf(message: &'b [u8], ignore: &[Pointer], fields: &[Pointer]) -> Option<Self> {
-        let ignored: Vec<_> = ignore.iter().map(Pointer::steps).collect();
+        let ignored: Vec<_> = ignore.iter().map(Pointer::field_numbers).collect();
         let bytes = match ignore {
             [] => message.into(),
             _ => protobuf::without(message, &ignored)?.into(),
         };
-        let value = |pointer: &Pointer| match protobuf::find(message, pointer.steps())? {
+        let value = |pointer: &Pointer| match protobuf::find(message, pointer.field_numbers())? {
             protobuf::Value::Varint(number) => Some(number.to_le_bytes().to_vec()),
             protobuf::Value::Bytes([]) => None,
             protobuf::Value::Fixed(bytes) | protobuf::Value::Bytes(bytes) => Some(bytes.to_vec()),
@@ -112,13 +112,16 @@ impl<'b> Canonical<'b> {
 /// those below one `name[]`: their order says which of its items each belongs to.
 pub(super) fn sort_fields(fields: &mut [Field]) {
     let list_in = |name: &[u8]| Some(name.get(..memchr::memmem::find(name, b"[]")? + 1)?.to_vec());
-    let lists: BTreeSet<_> = fields.iter().filter_map(|(name, _)| list_in(name)).collect();
+    let mut lists: Vec<_> = fields.iter().filter_map(|(name, _)| list_in(name)).collect();
     if lists.is_empty() {
         return fields.sort_by(|a, b| a.0.cmp(&b.0));
     }
+    lists.sort();
+    lists.dedup();
+    let is_list = |start: &&[u8]| lists.binary_search_by(|list| list.as_slice().cmp(start)).is_ok();
     fields.sort_by_cached_key(|(name, _)| {
         let starts = memchr::memchr_iter(b'[', name).take(json::MAX_DEPTH);
-        let list = starts.filter_map(|at| name.get(..=at)).find(|start| lists.contains(*start));
+        let list = starts.filter_map(|at| name.get(..=at)).find(is_list);
         list.map_or_else(|| name.clone(), |start| [start, b"]"].concat())
     });
 }

@@ -39,8 +39,8 @@ fn ids_in_head(rule: &LookupRule, request: &Request) -> impl Iterator<Item = Str
     let below = |path: &&[Vec<u8>]| pattern.is_none_or(|own| own.fit_start(path).is_possible());
     let mut paths = request.path.readings().filter(below);
     let written: Vec<Vec<u8>> = match &rule.from {
-        IdSource::Path(name) => {
-            let segments = paths.filter_map(|path| path.get(rule.place_of(name)?));
+        IdSource::Path(index) => {
+            let segments = paths.filter_map(|path| path.get(*index));
             let stem = |segment: &Vec<u8>| without_format(segment).map(Vec::from);
             segments
                 .flat_map(|segment| stem(segment).into_iter().chain([segment.clone()]))
@@ -56,7 +56,7 @@ fn ids_in_head(rule: &LookupRule, request: &Request) -> impl Iterator<Item = Str
 
 pub fn id_in_message(rule: &LookupRule, body: &[u8]) -> Option<String> {
     let IdSource::Protobuf(field) = &rule.from else { return None };
-    match protobuf::find(grpc::first_message(body)?, field.steps())? {
+    match protobuf::find(grpc::first_message(body)?, field.field_numbers())? {
         protobuf::Value::Varint(number) if rule.id == IdKind::Integer => {
             Some((number as i64).to_string())
         }
