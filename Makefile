@@ -29,6 +29,8 @@ dist/weir.wasm: target/wasm32-unknown-unknown/wasm/weir_filter.wasm filter/expor
 	@# The SDK exports every callback, and Envoy would enter the VM for those that Weir ignores.
 	"$(TOOLS)/bin/wasm-metadce" $(WASM_FEATURES) -f filter/exports.json $< -o $<.pruned >/dev/null
 	"$(TOOLS)/bin/wasm-opt" $(WASM_FEATURES) -O3 $<.pruned -o $@
+	@size=$$(wc -c < $@); [ $$size -lt 1000000 ] || \
+		{ echo "$@ has $$size bytes, and must stay under 1000000"; rm $@; exit 1; }
 
 run: build
 	$(CARGO) build --locked -p weir-tests --example demo

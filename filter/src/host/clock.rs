@@ -16,6 +16,7 @@ pub fn now() -> Instant {
 }
 
 /// As [`now`], but read again, because another worker may have acted since this callback began.
+#[inline(never)]
 pub fn fresh_now() -> Instant {
     let now = checked("read the clock", host().monotonic_time()).unwrap_or_default();
     NOW.set(Some(now));
