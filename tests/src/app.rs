@@ -1,4 +1,4 @@
-//! The application behind Envoy. It records what it receives, and that record is the judge.
+//! The application behind Envoy. It records what it receives, and tests assert on that record.
 //!
 //! It answers `{"run": N}`, with 201 to a POST and 200 to the rest. A request can ask for more:
 //!

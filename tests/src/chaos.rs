@@ -56,7 +56,7 @@ pub async fn run(pace: Pace, orders: usize) {
         parts.shuffle(random);
         for victims in parts.chunks(random.random_range(1..=2)) {
             sleep_ms(random.random_range(200..2000)).await;
-            // Frozen first, a part dies with more of its work half done.
+            // Freezing a part before killing it leaves more of its work half done.
             victims.iter().for_each(|part| part.process(&stack).freeze());
             sleep_ms(random.random_range(0..4) * 200).await;
             victims.iter().for_each(|part| part.process(&stack).kill());

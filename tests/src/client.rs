@@ -15,7 +15,7 @@ use hyper_util::{
 use serde_json::Value;
 use tokio::{io::AsyncWriteExt, net::TcpStream};
 
-use crate::{PATIENCE, jwt};
+use crate::{TIMEOUT, jwt};
 
 pub(crate) type Body = UnsyncBoxBody<Bytes, Infallible>;
 
@@ -92,8 +92,8 @@ impl Call {
     }
 
     /// Sends a token with these claims.
-    pub fn jwt(self, claims: Value) -> Self {
-        self.header("authorization", format!("Bearer {}", jwt::token(claims)))
+    pub fn jwt(self, jwt_claims: Value) -> Self {
+        self.header("authorization", format!("Bearer {}", jwt::token(jwt_claims)))
     }
 
     pub fn body(self, body: impl Into<Bytes>) -> Self {
@@ -119,7 +119,7 @@ impl Call {
                 body: body.collect().await?.to_bytes(),
             })
         };
-        tokio::time::timeout(PATIENCE, exchange).await?
+        tokio::time::timeout(TIMEOUT, exchange).await?
     }
 
     /// Sends the request, and closes the connection once `moment` has come.

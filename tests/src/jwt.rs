@@ -9,10 +9,11 @@ pub const OTHER_ISSUER: &str = "https://other.example";
 const SECRET: &[u8] = b"a signing key that only these tests use";
 
 /// From [`ISSUER`], unless the claims name another.
-pub fn token(mut claims: Value) -> String {
-    claims.as_object_mut().unwrap().entry("iss").or_insert(ISSUER.into());
-    let signed =
-        [json!({ "alg": "HS256" }), claims].map(|part| BASE64.encode(part.to_string())).join(".");
+pub fn token(mut jwt_claims: Value) -> String {
+    jwt_claims.as_object_mut().unwrap().entry("iss").or_insert(ISSUER.into());
+    let signed = [json!({ "alg": "HS256" }), jwt_claims]
+        .map(|part| BASE64.encode(part.to_string()))
+        .join(".");
     let signature = hmac::sign(&hmac::Key::new(hmac::HMAC_SHA256, SECRET), signed.as_bytes());
     format!("{signed}.{}", BASE64.encode(signature))
 }

@@ -34,15 +34,15 @@ pub use service::Service;
 pub use stack::{NAMESPACE, Setup, Stack};
 
 /// Far beyond any real wait, so that a busy machine fails no test.
-pub const PATIENCE: Duration = Duration::from_secs(30);
+pub const TIMEOUT: Duration = Duration::from_secs(30);
 
 pub async fn sleep_ms(milliseconds: u64) {
     tokio::time::sleep(Duration::from_millis(milliseconds)).await;
 }
 
-/// Tries until `holds` does, and fails the test if it never does.
+/// Polls until `holds` is true, and fails the test after [`TIMEOUT`].
 pub async fn eventually(what: &str, mut holds: impl AsyncFnMut() -> bool) {
-    let give_up = Instant::now() + PATIENCE;
+    let give_up = Instant::now() + TIMEOUT;
     while !holds().await {
         assert!(Instant::now() < give_up, "gave up waiting until {what}");
         sleep_ms(20).await;

@@ -33,8 +33,9 @@ pub struct Stack {
     setup: Setup,
 }
 
-/// Fills in what a test leaves out: the namespace, a patient service, and the tags `user` and
-/// `device` from the headers `x-user` and `x-device`. `"service": null` means no service.
+/// Fills in what a test leaves out: the namespace, a service with a long timeout, and the tags
+/// `user` and `device` from the headers `x-user` and `x-device`.
+/// `"service": null` means no service.
 fn complete(mut filter: Value) -> Value {
     let fields = filter.as_object_mut().unwrap();
     fields.entry("namespace").or_insert(NAMESPACE.into());

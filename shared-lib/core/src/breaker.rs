@@ -14,7 +14,7 @@ pub struct Breaker {
 }
 
 impl Breaker {
-    /// Whether to try the peer. While the breaker is open, one call in each interval is let by.
+    /// Whether to try the peer. While the breaker is open, one call in each interval is allowed.
     pub fn admit(&mut self, now: Instant) -> bool {
         if !self.is_open() {
             return true;

@@ -124,7 +124,7 @@ impl Refusal {
             answer.headers.add("retry-after", wait.div_ceil(SECOND).max(1).to_string());
         }
         if status == 429 {
-            // Without it, a calling Envoy whose policy retries 429 would spend the wait at once.
+            // Without it, a calling Envoy that retries on 429 would retry without waiting.
             answer.headers.add("x-envoy-ratelimited", "true");
         }
         answer

@@ -12,7 +12,7 @@ use crate::Micros;
 pub const VERSION: u8 = 1;
 pub const CONTENT_TYPE: &str = "application/vnd.weir.batch";
 
-/// The most operations in a batch.
+/// The maximum number of operations in a batch.
 pub const MAX_OPERATIONS: usize = 1024;
 /// The largest batch that the service reads: room for the largest answer that can be stored.
 pub const MAX_BATCH_BYTES: usize = 20 << 20;

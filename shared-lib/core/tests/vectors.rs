@@ -53,8 +53,8 @@ struct Ann;
 
 impl Proxy for Ann {
     fn metadata(&self, path: &[&str]) -> Option<serde_json::Value> {
-        let claims = serde_json::json!({ "iss": "https://issuer.example", "sub": "ann" });
-        let tokens = serde_json::json!({ "payload": claims });
+        let jwt_claims = serde_json::json!({ "iss": "https://issuer.example", "sub": "ann" });
+        let tokens = serde_json::json!({ "payload": jwt_claims });
         let all = serde_json::json!({ weir_core::tags::metadata::JWT_NAMESPACE: tokens });
         path.iter().try_fold(&all, |value, step| value.get(step)).cloned()
     }

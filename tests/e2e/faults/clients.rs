@@ -75,7 +75,7 @@ async fn a_body_that_drips_is_refused_at_its_deadline_and_claims_nothing() {
                 _ = writer.write_u8(byte).await;
                 sleep_ms(300).await;
             }
-            tokio::time::sleep(weir_tests::PATIENCE).await;
+            tokio::time::sleep(weir_tests::TIMEOUT).await;
         };
         tokio::select! {
             read = reader.read_exact(&mut status_line) => read.unwrap(),

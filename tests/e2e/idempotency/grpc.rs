@@ -139,7 +139,7 @@ async fn a_stream_passes_unharmed_and_a_keyed_one_runs_once() {
         let mut echoes = echoes?;
         for id in 0..20 {
             let echo =
-                tokio::time::timeout(weir_tests::PATIENCE, echoes.message()).await.unwrap()?;
+                tokio::time::timeout(weir_tests::TIMEOUT, echoes.message()).await.unwrap()?;
             assert_eq!(echo.map(|order| (order.id, order.text.len())), Some((id, 100)));
             say.send(order(id + 1, &"x".repeat(100))).unwrap();
         }

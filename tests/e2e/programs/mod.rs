@@ -7,7 +7,7 @@ use std::process::Command;
 
 use tempfile::TempDir;
 use weir_tests::{
-    Client, PATIENCE, Process, Response, Setup, Stack, Value, free_address, json, tools,
+    Client, Process, Response, Setup, Stack, TIMEOUT, Value, free_address, json, tools,
 };
 
 /// With no variables, because a developer's may name a proxy or hold a real API key.
@@ -23,7 +23,7 @@ fn python(script: &str) -> Command {
 async fn run_client(command: Command) -> Value {
     let output = tokio::process::Command::from(command).kill_on_drop(true).output();
     let output =
-        tokio::time::timeout(2 * PATIENCE, output).await.expect("the client hangs").unwrap();
+        tokio::time::timeout(2 * TIMEOUT, output).await.expect("the client hangs").unwrap();
     assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
     serde_json::from_slice(&output.stdout).unwrap()
 }

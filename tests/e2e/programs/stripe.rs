@@ -1,6 +1,6 @@
 //! Stripe's SDK, which retries by itself, against localstripe, which ignores idempotency keys.
 
-use weir_tests::{Call, PATIENCE, Response, Setup, Stack, Value, eventually, json};
+use weir_tests::{Call, Response, Setup, Stack, TIMEOUT, Value, eventually, json};
 
 use super::{Application, python, response, run_client};
 use crate::limits::with;
@@ -30,7 +30,7 @@ impl Payments {
     async fn create(&self, resource: &str, params: Value, settings: Value) -> Response {
         let call = json!({
             "url": format!("http://{}", self.stack.address), "api_key": ANN,
-            "timeout": PATIENCE.as_secs(), "resource": resource, "params": params, "options": {},
+            "timeout": TIMEOUT.as_secs(), "resource": resource, "params": params, "options": {},
         });
         let mut command = python("stripe_client.py");
         command.arg(with(call, settings).to_string());

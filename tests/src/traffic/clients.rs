@@ -10,7 +10,7 @@ use std::{
 };
 
 use rand::{Rng, SeedableRng, rngs::StdRng};
-use tokio::time::{sleep, timeout};
+use tokio::time::sleep;
 use tokio_postgres::NoTls;
 
 use super::{
@@ -103,8 +103,8 @@ impl Clients {
         };
         for _ in 0..=RETRIES {
             let hangs_up = random.random_ratio(1, 20);
-            let patience = hangs_up.then(|| Duration::from_millis(random.random_range(0..20)));
-            let outcome = self.order(key, patience.unwrap_or(Duration::MAX)).await;
+            let timeout = hangs_up.then(|| Duration::from_millis(random.random_range(0..20)));
+            let outcome = self.order(key, timeout.unwrap_or(Duration::MAX)).await;
             if outcome.starts_with("201") {
                 return;
             } else if outcome != HUNG_UP {
@@ -119,20 +119,20 @@ impl Clients {
     }
 
     /// Three callers use each written key, so that a mix-up between them would show.
-    pub async fn order(&self, key: u64, patience: Duration) -> String {
+    pub async fn order(&self, key: u64, timeout: Duration) -> String {
         let call = self.client.post("/orders").header("x-user", (key % 3).to_string());
         let call = call.key(&(key / 3).to_string()).header("x-reply-after", (key % 8).to_string());
         let call = call.header("x-order", key.to_string()).json(r#"{"item":1}"#);
-        self.send(Kind::Order, key, call, patience).await
+        self.send(Kind::Order, key, call, timeout).await
     }
 
     async fn item(&self, kind: Kind, id: u64) {
         self.send(kind, id, self.client.get(&format!("/items/{id}")), Duration::MAX).await;
     }
 
-    async fn send(&self, kind: Kind, subject: u64, call: Call, patience: Duration) -> String {
+    async fn send(&self, kind: Kind, subject: u64, call: Call, timeout: Duration) -> String {
         let began = Instant::now();
-        let (outcome, body) = match timeout(patience, call.try_send()).await {
+        let (outcome, body) = match tokio::time::timeout(timeout, call.try_send()).await {
             Ok(Ok(response)) => (response.outcome(), Some(response).filter(|r| r.status < 300)),
             Ok(Err(_)) => (CUT_OFF.to_owned(), None),
             Err(_) => (HUNG_UP.to_owned(), None),

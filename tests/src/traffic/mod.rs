@@ -1,4 +1,4 @@
-//! Seeded traffic for all three guards, and the judge of the four promises.
+//! Seeded traffic for all three guards, and the checks of the four promises.
 
 mod clients;
 mod record;

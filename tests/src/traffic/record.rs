@@ -1,4 +1,4 @@
-//! What the clients saw, held against what the application received.
+//! What the clients saw, compared with what the application received.
 
 use std::{
     collections::{BTreeMap, BTreeSet, HashMap},

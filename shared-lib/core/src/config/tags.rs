@@ -34,7 +34,7 @@ pub enum TagSource {
         place: usize,
     },
     Jwt {
-        claim: Vec<String>,
+        jwt_claim: Vec<String>,
         issuer: Issuer,
     },
     /// A filter's namespace, and the keys within it.
@@ -45,7 +45,7 @@ pub enum TagSource {
     Registry(String),
 }
 
-/// Whose tokens a claim is taken from.
+/// Whose tokens a JWT claim is taken from.
 #[derive(Debug, PartialEq, Eq)]
 pub enum Issuer {
     Unstated,
@@ -105,7 +105,7 @@ impl TagSource {
             Self::Query(name) => is_credential(name),
             Self::Cookie(_) => true,
             Self::Path { pattern, .. } => pattern.parameters().any(|(_, name)| is_credential(name)),
-            Self::Jwt { claim: path, .. } | Self::Metadata(path) => {
+            Self::Jwt { jwt_claim: path, .. } | Self::Metadata(path) => {
                 path.last().is_some_and(|name| is_credential(name))
             }
             Self::Connection(_) | Self::UserAgent(_) | Self::Registry(_) => false,
@@ -161,7 +161,7 @@ impl TryFrom<TagJson> for TagRule {
             json.cookie.map(TagSource::Cookie),
             json.metadata.map(metadata_source).transpose()?,
             json.path.map(path_source).transpose()?,
-            json.jwt.map(|claim| jwt_source(claim, json.issuer)),
+            json.jwt.map(|jwt_claim| jwt_source(jwt_claim, json.issuer)),
             json.connection.map(TagSource::Connection),
             json.user_agent.map(TagSource::UserAgent),
             json.registry.map(|group| TagSource::Registry(group.to_ascii_lowercase())),
@@ -196,12 +196,13 @@ fn metadata_source(path: Vec<String>) -> Result<TagSource, &'static str> {
     }
 }
 
-fn jwt_source(claim: String, issuer: Option<String>) -> TagSource {
-    let claim = claim.parse::<Pointer>().map_or(vec![claim], |pointer| pointer.steps().to_vec());
+fn jwt_source(jwt_claim: String, issuer: Option<String>) -> TagSource {
+    let jwt_claim =
+        jwt_claim.parse::<Pointer>().map_or(vec![jwt_claim], |pointer| pointer.steps().to_vec());
     let issuer = match issuer {
         None => Issuer::Unstated,
         Some(any) if any == "*" => Issuer::Any,
         Some(one) => Issuer::Only(one),
     };
-    TagSource::Jwt { claim, issuer }
+    TagSource::Jwt { jwt_claim, issuer }
 }

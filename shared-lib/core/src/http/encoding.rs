@@ -44,8 +44,8 @@ pub fn readable(mut answer: Answer, request: &Headers) -> Option<Answer> {
     let Some(coding) = coding(&answer.headers).filter(|_| !answer.body.is_empty()) else {
         return Some(answer);
     };
-    let states_a_wish = request.has("accept-encoding");
-    if states_a_wish && accepts(request, &coding) {
+    let has_accept_encoding = request.has("accept-encoding");
+    if has_accept_encoding && accepts(request, &coding) {
         return Some(answer);
     }
     match decode(&answer.headers, &answer.body, Size::MAX_BODY.0) {
@@ -54,7 +54,7 @@ pub fn readable(mut answer: Answer, request: &Headers) -> Option<Answer> {
             answer.replace_body(body);
             Some(answer)
         }
-        _ => (!states_a_wish).then_some(answer),
+        _ => (!has_accept_encoding).then_some(answer),
     }
 }
 

@@ -49,7 +49,7 @@ impl Operation for Claim {
     type Reply = Decision;
     const PATH: &'static str = "/v1/batch/claims";
 
-    /// Each store has its own, so that Postgres never delays a claim in Redis.
+    /// Each store has its own lane, so that Postgres never delays a claim in Redis.
     fn lane(&self) -> Lane {
         Lane { number: self.store as u8, ..Lane::to(Self::PATH) }
     }
@@ -117,7 +117,7 @@ pub enum State {
 }
 
 impl Record {
-    /// What a claim that found this record in its way is told.
+    /// The decision for a claim whose key already holds this record.
     pub fn judge(self, claim: &Claim) -> Decision {
         match self.state {
             _ if self.credential != claim.credential => Decision::OtherCredential,

@@ -10,8 +10,8 @@ use crate::{
 
 const CERTIFICATE_HEADER: &str = "x-forwarded-client-cert";
 
-/// Claims that differ between two tokens of one user, or that all of an issuer's tokens share.
-const IMPERSONAL_CLAIMS: [&str; 14] = [
+/// JWT claims that differ between two tokens of one user, or that all of an issuer's tokens share.
+const IMPERSONAL_JWT_CLAIMS: [&str; 14] = [
     "at_hash",
     "aud",
     "auth_time",
@@ -51,12 +51,13 @@ impl Other {
     fn names_a_user(&self) -> bool {
         const RANDOM_FROM_BYTES: usize = 24;
         let name = String::from_utf8_lossy(&self.name).to_ascii_lowercase();
-        let is_named_so = names::is_credential(&name) || names::is_identity(&name);
+        let name_suggests_user = names::is_credential(&name) || names::is_identity(&name);
         match self.kind {
             "certificate" => false,
-            "header" => is_named_so,
+            "header" => name_suggests_user,
             "cookie" => {
-                !name.contains("consent") && (is_named_so || self.value.len() >= RANDOM_FROM_BYTES)
+                !name.contains("consent")
+                    && (name_suggests_user || self.value.len() >= RANDOM_FROM_BYTES)
             }
             _ => true,
         }
@@ -118,26 +119,28 @@ impl<P: Proxy> Evidence<'_, P> {
         Some(tags.collect::<Option<Vec<_>>>()?.into_iter().flat_map(tag_parts).collect())
     }
 
-    /// What the verified token says of its user beyond the caller's tags. A fresh one says the same.
+    /// What the verified token says of its user beyond the caller's tags. It survives a refresh.
     fn subject(&self) -> Parts {
         let in_caller = |name: &str| {
-            self.caller_has(|it| matches!(it, TagSource::Jwt { claim, .. } if claim == &[name]))
+            self.caller_has(
+                |it| matches!(it, TagSource::Jwt { jwt_claim, .. } if jwt_claim == &[name]),
+            )
         };
         if in_caller("sub") {
             return Parts::new();
         }
-        let claims = self.proxy.metadata(&[JWT_NAMESPACE, &self.config.jwt_payload]);
-        personal_claims(&claims.unwrap_or_default(), in_caller)
+        let jwt_claims = self.proxy.metadata(&[JWT_NAMESPACE, &self.config.jwt_payload]);
+        personal_jwt_claims(&jwt_claims.unwrap_or_default(), in_caller)
     }
 
-    /// Envoy removes a token that it verified, so its claims may be all that is left of it.
+    /// Envoy removes a token that it verified, so its JWT claims may be all that is left of it.
     fn add_tokens(&self, parts: &mut Parts) {
         let Some(Value::Object(tokens)) = self.proxy.metadata(&[JWT_NAMESPACE]) else { return };
-        for claims in tokens.values() {
-            let claim = |name| claims.get(name).and_then(Value::as_str).map(Vec::from);
-            parts.extend(["iss", "sub"].map(|name| claim(name).unwrap_or_default()));
-            if claim("sub").is_none() {
-                parts.extend(personal_claims(claims, |_| false));
+        for jwt_claims in tokens.values() {
+            let jwt_claim = |name| jwt_claims.get(name).and_then(Value::as_str).map(Vec::from);
+            parts.extend(["iss", "sub"].map(|name| jwt_claim(name).unwrap_or_default()));
+            if jwt_claim("sub").is_none() {
+                parts.extend(personal_jwt_claims(jwt_claims, |_| false));
             }
         }
     }
@@ -160,11 +163,13 @@ impl<P: Proxy> Evidence<'_, P> {
         }
         let in_caller = |tag: &Tag| self.caller.iter().any(|own| own.name == tag.name);
         // The application is told a forwarded tag, and may take it for the user.
-        let is_told = |tag: &Tag| {
+        let is_forwarded = |tag: &Tag| {
             tag.rule.forward.is_some() && matches!(tag.rule.source, TagSource::Metadata(_))
         };
-        for tag in
-            self.tags.iter().filter(|tag| (tag.rule.is_secret || is_told(tag)) && !in_caller(tag))
+        for tag in self
+            .tags
+            .iter()
+            .filter(|tag| (tag.rule.is_secret || is_forwarded(tag)) && !in_caller(tag))
         {
             add("tag", tag.name.as_bytes(), &tag.identity().join(&0));
         }
@@ -195,13 +200,14 @@ impl<P: Proxy> Evidence<'_, P> {
 
     /// Where the caller's tags name no user, any header that is not known to be harmless may.
     fn binds_header(&self, name: &str) -> bool {
-        let is_it = |source: &TagSource| matches!(source, TagSource::Header(own) if **own == *name);
+        let is_this_header =
+            |source: &TagSource| matches!(source, TagSource::Header(own) if **own == *name);
         let is_forwarded = |tag: &Tag| tag.rule.forward.as_deref() == Some(name);
         let bound_otherwise = || {
             matches!(name, "authorization" | "cookie" | CERTIFICATE_HEADER)
                 || name.contains("idempoten")
                 || matches!(&self.rule.key, Some(KeySource::Header(key)) if **key == *name)
-                || self.caller_has(is_it)
+                || self.caller_has(is_this_header)
                 || self.tags.iter().any(is_forwarded)
         };
         let may_name_a_user = || names::is_identity(name) || self.caller_is(TagSource::is_shared);
@@ -229,17 +235,18 @@ pub(super) fn tag_parts(tag: &Tag) -> [Vec<u8>; 3] {
     [tag.name.as_bytes(), issuer, value].map(Vec::from)
 }
 
-/// The subject or, in a token that has none, every claim that may stand for one.
-fn personal_claims(claims: &Value, is_known: impl Fn(&str) -> bool) -> Parts {
-    let has_subject = claims.get("sub").is_some();
+/// The subject or, in a token that has none, every JWT claim that may stand for one.
+fn personal_jwt_claims(jwt_claims: &Value, is_known: impl Fn(&str) -> bool) -> Parts {
+    let has_subject = jwt_claims.get("sub").is_some();
     let is_personal = |name: &str| {
         if has_subject {
             name == "sub"
         } else {
-            !IMPERSONAL_CLAIMS.contains(&name) && !is_known(name)
+            !IMPERSONAL_JWT_CLAIMS.contains(&name) && !is_known(name)
         }
     };
-    let personal = claims.as_object().into_iter().flatten().filter(|(name, _)| is_personal(name));
+    let personal =
+        jwt_claims.as_object().into_iter().flatten().filter(|(name, _)| is_personal(name));
     personal.flat_map(|(name, value)| [name.clone().into(), value.to_string().into()]).collect()
 }
 

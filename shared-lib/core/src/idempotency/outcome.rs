@@ -128,7 +128,7 @@ pub fn asks_to_resend(status: u16) -> bool {
     matches!(status, 307 | 308)
 }
 
-/// Any proxy on the way may make the others, while the application is still at work.
+/// Other statuses may come from a proxy on the way, while the application is still at work.
 fn is_final(answer: &Answer) -> bool {
     const INCONCLUSIVE: [u16; 2] =
         [grpc::Code::Unavailable as u16, grpc::Code::DeadlineExceeded as u16];

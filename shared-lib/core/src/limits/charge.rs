@@ -115,7 +115,7 @@ struct Found<'c, 't> {
     subject: Vec<&'t Tag<'c>>,
     key: Digest,
     enforced: bool,
-    /// The tag for want of which the limit refuses.
+    /// The missing tag that makes the limit refuse.
     missing: Option<&'c str>,
 }
 

@@ -1,6 +1,7 @@
 //! The arithmetic of cells and windows, for counting inside the proxy.
 //!
-//! `limits/charge.lua` in the `weir` library is its twin. A property test holds the two equal.
+//! `limits/charge.lua` in the `weir` library does the same in Redis. A property test
+//! checks that they agree.
 
 use std::iter::repeat_n;
 
@@ -26,7 +27,7 @@ pub enum Wait {
     Forever,
 }
 
-/// One limit's word on one request.
+/// One limit's decision on one request.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Verdict {
     pub wait: Wait,

@@ -41,7 +41,7 @@ struct Unchecked {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Terms {
     pub algorithm: Algorithm,
-    /// The most tokens that can be taken at once.
+    /// The maximum number of tokens that can be taken at once.
     pub size: u64,
     /// A cell's debt falls by this much each microsecond. For a window it equals `size`.
     pub step: u64,

@@ -9,7 +9,7 @@ use crate::{
     time::WallTime,
 };
 
-/// An origin may address shared caches alone in the last two.
+/// The last two headers are meant only for shared caches.
 const CONTROLS: [&str; 3] = ["cache-control", "cdn-cache-control", "surrogate-control"];
 
 /// Why an answer is not kept.
@@ -67,7 +67,7 @@ pub fn names_its_reader(answer: &Answer, metadata: &Value) -> bool {
     };
     match metadata {
         Value::String(text) => !text.is_empty() && is_in_a_header(text),
-        // A small number is as likely to be a count.
+        // A 0 or a 1 in a header is probably a coincidence.
         Value::Number(number) => {
             number.as_f64().is_some_and(|n| n > 1.0 && is_in_a_header(&n.to_string()))
         }

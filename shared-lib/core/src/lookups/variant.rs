@@ -9,7 +9,7 @@ use crate::{
     tags::Proxy,
 };
 
-/// The most request headers that a rule's answers may vary by.
+/// The maximum number of request headers that a rule's answers may vary by.
 const MAX_VARY: usize = 8;
 
 /// Proxies write these, and frameworks build URLs or choose a handler from them, or a format. So an

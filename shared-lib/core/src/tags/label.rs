@@ -14,7 +14,7 @@ pub(super) fn shown(bytes: &[u8]) -> String {
     String::from_utf8_lossy(bytes.get(..MAX_SHOWN_BYTES).unwrap_or(bytes)).into_owned()
 }
 
-/// Stands for a credential, and tells it from others.
+/// A short digest to show in place of a credential.
 pub fn mask(secret: &[u8]) -> String {
     format!("{MASKED}{:08x}", Hasher::new("secret").part(secret).finish().number() as u32)
 }

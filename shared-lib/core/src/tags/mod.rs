@@ -40,7 +40,7 @@ pub struct Tag<'c> {
     pub name: &'c str,
     pub rule: &'c TagRule,
     value: Value,
-    /// A claim means nothing without its issuer: two issuers may both have a user 1.
+    /// A JWT claim means nothing without its issuer: two issuers may both have a user 1.
     pub issuer: Option<Vec<u8>>,
 }
 
@@ -122,14 +122,14 @@ impl<'c> Tags<'c> {
                 TagSource::Query(parameter) => Value::of_copies(request.query(parameter)),
                 TagSource::Cookie(cookie) => Value::of_cookie(request, cookie),
                 TagSource::Path { pattern, place } => Value::of_path(request, pattern, *place),
-                TagSource::Jwt { claim, issuer: wanted } => {
+                TagSource::Jwt { jwt_claim, issuer: wanted } => {
                     let read = || Some(metadata(&[jwt, payload, "iss"], &[])?.bytes);
                     issuer.clone_from(verified_issuer.get_or_insert_with(read));
                     let accepted = issuer.as_ref().is_some_and(|issuer| match wanted {
                         Issuer::Only(wanted) => wanted.as_bytes() == issuer,
                         Issuer::Unstated | Issuer::Any => true,
                     });
-                    accepted.then(|| metadata(&[jwt, payload], claim)).flatten()
+                    accepted.then(|| metadata(&[jwt, payload], jwt_claim)).flatten()
                 }
                 TagSource::Metadata(path) => metadata(&[], path),
                 TagSource::Connection(ConnectionFact::Address) => address(config, proxy),

@@ -8,7 +8,7 @@ use crate::wire::{Lane, Operation};
 
 /// The longest id or tag value.
 pub const MAX_TEXT_BYTES: usize = 256;
-/// The most tag groups on one device.
+/// The maximum number of tag groups on one device.
 pub const MAX_GROUPS: usize = 32;
 /// Groups that every device has, and that cannot be set.
 pub const RESERVED_GROUPS: [&str; 2] = ["device", "presence"];
