@@ -6,7 +6,7 @@ use std::{
     process::{Output, Stdio},
 };
 
-use weir_core::config::Config;
+use weir_core::config::Policy;
 use weir_tests::{Setup, Value, json, tools};
 
 use crate::limits::with;
@@ -106,7 +106,7 @@ fn every_config_example_in_the_manual_is_valid() {
         for block in fs::read_to_string(&page).unwrap().split("```json\n").skip(1) {
             let example = serde_json::from_str(block.split("```").next().unwrap())
                 .unwrap_or_else(|error| panic!("{page:?}: {error}"));
-            Config::parse(with(surroundings.clone(), example).to_string().as_bytes())
+            Policy::compile(with(surroundings.clone(), example).to_string().as_bytes())
                 .unwrap_or_else(|error| panic!("{page:?}: {error}"));
             examples += 1;
         }

@@ -4,10 +4,10 @@
 //! one for size. Generic and `#[inline]` functions are compiled in the crate that calls them, so
 //! that also covers all the code that serde derives for the filter JSON.
 
-use weir_core::config::{Config, ConfigError};
+use weir_core::config::{ConfigError, Policy};
 
-/// [`Config::parse`], optimised for size.
+/// [`Policy::compile`], optimised for size.
 #[inline(never)]
-pub fn compile_policy(json: &[u8]) -> Result<Config, ConfigError> {
-    Config::parse(json)
+pub fn compile_policy(json: &[u8]) -> Result<Policy, ConfigError> {
+    Policy::compile(json)
 }

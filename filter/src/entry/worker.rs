@@ -2,7 +2,7 @@
 
 use std::rc::Rc;
 
-use weir_core::config::Config;
+use weir_core::config::Policy;
 
 use crate::{
     flow::Guards,
@@ -34,7 +34,7 @@ pub struct Worker {
 }
 
 impl Worker {
-    pub fn new(vm: Vm, config: Config, random: u128) -> Self {
+    pub fn new(vm: Vm, config: Policy, random: u128) -> Self {
         let service = config.service.as_ref();
         let runtime =
             Runtime::new(&config.namespace, service, random, vm.spare_queues.clone()).into();

@@ -2,7 +2,7 @@
 
 use std::rc::Rc;
 
-use weir_core::config::Config;
+use weir_core::config::Policy;
 
 use super::redirect::Handover;
 use crate::{
@@ -16,7 +16,7 @@ use crate::{
 };
 
 pub struct Guards {
-    pub(super) config: Config,
+    pub(super) config: Policy,
     pub(super) tagger: Tagger,
     pub(super) limiter: Limiter,
     pub(super) idempotency: Idempotency,
@@ -28,7 +28,7 @@ pub struct Guards {
 }
 
 impl Guards {
-    pub fn new(runtime: &Rc<Runtime>, config: Config) -> Self {
+    pub fn new(runtime: &Rc<Runtime>, config: Policy) -> Self {
         Self {
             tagger: Tagger::new(runtime.clone(), config.memory.registry.0),
             limiter: Limiter::new(runtime.clone(), &config),

@@ -4,7 +4,7 @@ use std::{cell::RefCell, rc::Rc};
 
 use futures_util::future::join;
 use weir_core::{
-    config::{Config, LimitHeaders, LookupRule},
+    config::{LimitHeaders, LookupRule, Policy},
     http::{Request, grpc::MIRROR_PATH},
     limits,
     lookups::rule_for,
@@ -193,7 +193,7 @@ impl LastGuard<'_> {
 }
 
 /// The most of the body that any guard may turn out to need.
-fn max_body_needed(config: &Config, request: &Request) -> Option<usize> {
+fn max_body_needed(config: &Policy, request: &Request) -> Option<usize> {
     config.registry.as_ref()?;
     let keyed = config.idempotency.iter().filter(|rule| rule.matches.may_apply(request));
     let looked_up = config.lookups.iter().filter(|rule| rule.matches.may_apply(request));
@@ -201,6 +201,6 @@ fn max_body_needed(config: &Config, request: &Request) -> Option<usize> {
 }
 
 /// The service answers whatever it is sent there, and with no token it cannot tell who sent it.
-fn calls_the_mirror(config: &Config, request: &Request) -> bool {
+fn calls_the_mirror(config: &Policy, request: &Request) -> bool {
     config.grpc_replay && request.raw_path().eq_ignore_ascii_case(MIRROR_PATH.as_bytes())
 }

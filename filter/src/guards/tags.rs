@@ -4,7 +4,7 @@ use std::{cell::RefCell, rc::Rc, time::Duration};
 
 use strum::IntoStaticStr;
 use weir_core::{
-    config::Config,
+    config::Policy,
     lru::Lru,
     tags::{
         Proxy, Tags,
@@ -63,7 +63,7 @@ impl Tagger {
         Self { runtime, devices: Lru::new(cache_bytes).into() }
     }
 
-    pub async fn complete<'c>(&self, config: &'c Config, tags: &mut Tags<'c>, proxy: &impl Proxy) {
+    pub async fn complete<'c>(&self, config: &'c Policy, tags: &mut Tags<'c>, proxy: &impl Proxy) {
         if let Some(question) = tags.registry_question(config)
             && let Some(device) = self.find_device(question).await
         {

@@ -3,7 +3,7 @@
 use std::{fs, io, path::Path};
 
 use anyhow::{Context, Result, ensure};
-use weir_core::config::Config;
+use weir_core::config::Policy;
 
 /// `-` is standard input.
 pub fn read_text(path: &Path) -> Result<String> {
@@ -13,9 +13,9 @@ pub fn read_text(path: &Path) -> Result<String> {
 }
 
 /// The filter JSON, parsed and as it was written.
-pub fn read_config(path: &Path) -> Result<(Config, String)> {
+pub fn read_config(path: &Path) -> Result<(Policy, String)> {
     let text = read_text(path)?;
-    Ok((Config::parse(text.as_bytes()).with_context(|| path.display().to_string())?, text))
+    Ok((Policy::compile(text.as_bytes()).with_context(|| path.display().to_string())?, text))
 }
 
 /// The value itself, or the content of the file after `file:`.

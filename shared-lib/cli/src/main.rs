@@ -70,7 +70,7 @@ async fn main() -> ExitCode {
         Command::Explain(args) => explain::run(&args, output),
         Command::Doctor(args) => doctor::run(&args, output).await,
         Command::Render(command) => render::run(&command, output),
-        Command::Schema => output::print_json(&weir_core::config::Config::schema()),
+        Command::Schema => output::print_json(&weir_core::config::Policy::schema()),
         Command::Limit(command) => limit::run(command, output).await,
         Command::Top(args) => top::run(args, output).await,
         Command::Device(command) => device::run(command, output).await,

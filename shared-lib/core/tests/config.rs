@@ -1,7 +1,7 @@
 //! Wrong filter JSON is refused with its path and what was expected.
 
 use serde_json::{Value, json};
-use weir_core::config::Config;
+use weir_core::config::Policy;
 
 fn valid() -> Value {
     json!({
@@ -19,7 +19,7 @@ fn valid() -> Value {
 
 #[test]
 fn each_mistake_is_named_with_its_path() {
-    Config::parse(valid().to_string().as_bytes()).unwrap();
+    Policy::compile(valid().to_string().as_bytes()).unwrap();
     for (pointer, value, expected) in [
         ("/namespace", json!("my shop"), "namespace: expected a name"),
         ("/limit", json!([]), "limit: unknown field `limit`, expected one of"),
@@ -104,7 +104,7 @@ fn each_mistake_is_named_with_its_path() {
     ] {
         let (mut config, (parent, field)) = (valid(), pointer.rsplit_once('/').unwrap());
         config.pointer_mut(parent).unwrap()[field] = value;
-        let error = Config::parse(config.to_string().as_bytes()).unwrap_err().to_string();
+        let error = Policy::compile(config.to_string().as_bytes()).unwrap_err().to_string();
         assert!(error.starts_with(expected), "{pointer}: {error}");
     }
 }
@@ -113,7 +113,7 @@ fn each_mistake_is_named_with_its_path() {
 fn broken_json_is_refused_with_its_line() {
     for json in ["", "{\n\"namespace\": \"a\",\n}", "{\"namespace\": \"a\"} {}", "// note\n{}"] {
         assert!(
-            Config::parse(json.as_bytes()).unwrap_err().to_string().contains(" at line "),
+            Policy::compile(json.as_bytes()).unwrap_err().to_string().contains(" at line "),
             "{json}"
         );
     }
@@ -126,7 +126,7 @@ fn advice_names_a_forgeable_caller_and_a_cache_that_may_keep_nothing() {
     let rule = |caller| json!({ "name": caller, "caller": [caller], "detach": { "cluster": "a" } });
     config["idempotency"] = json!([rule("user"), rule("name"), rule("address")]);
     config["lookups"][0]["cache"] = json!({ "ttl": "1m" });
-    let advice = Config::parse(config.to_string().as_bytes()).unwrap().advice();
+    let advice = Policy::compile(config.to_string().as_bytes()).unwrap().advice();
     let paths: Vec<_> = advice.iter().map(|text| text.split(':').next().unwrap()).collect();
     assert_eq!(paths, ["idempotency[1].caller", "idempotency[2].caller", "lookups[0]"]);
 }

@@ -4,7 +4,7 @@
 #[cfg(target_arch = "wasm32")]
 use wasm_bindgen_test::wasm_bindgen_test as test;
 use weir_core::{
-    config::{Config, ConnectionFact},
+    config::{ConnectionFact, Policy},
     digest::Hasher,
     http::{Answer, Headers, Request},
     idempotency::{Caller, Canonical, Claim, Decision, Identity, Outcome, Settle, Store},
@@ -84,7 +84,7 @@ fn check(pinned: &str, lines: &[String]) {
 
 #[test]
 fn keys_and_fingerprints() {
-    let (config, mut lines) = (Config::parse(CONFIG.as_bytes()).unwrap(), Vec::new());
+    let (config, mut lines) = (Policy::compile(CONFIG.as_bytes()).unwrap(), Vec::new());
     for (rule, (content_type, body)) in
         config.idempotency.iter().flat_map(|rule| BODIES.map(|body| (rule, body)))
     {
@@ -127,7 +127,7 @@ fn exchange<O: Operation + PartialEq + std::fmt::Debug>(
 
 #[test]
 fn wire_messages_and_stored_answers() {
-    let (config, request) = (Config::parse(CONFIG.as_bytes()).unwrap(), request("text/plain"));
+    let (config, request) = (Policy::compile(CONFIG.as_bytes()).unwrap(), request("text/plain"));
     let charges =
         Charges(limits::select(&config, &request, &Tags::read(&config, &request, &Ann)).charges);
     let verdict = |wait| Some(Verdict { wait, remaining: 1, reset: 2, size: 3, span: 4 });

@@ -3,7 +3,7 @@
 use std::{ops::RangeInclusive, rc::Rc, time::Duration};
 
 use weir_core::{
-    config::{Config, IdempotencyRule},
+    config::{IdempotencyRule, Policy},
     idempotency::{Claim, Decision, Outcome, RECOVERY_HEADER, trace},
     refusal::{Reason, Refusal},
     tags::Tags,
@@ -32,7 +32,7 @@ pub struct Idempotency {
 }
 
 impl Idempotency {
-    pub fn new(runtime: Rc<Runtime>, config: &Config) -> Self {
+    pub fn new(runtime: Rc<Runtime>, config: &Policy) -> Self {
         let settler = Settler::new(runtime.clone());
         Self {
             replays: Replays::new(runtime.clone(), config),
@@ -44,7 +44,7 @@ impl Idempotency {
 
     pub fn candidate<'c>(
         &self,
-        config: &'c Config,
+        config: &'c Policy,
         exchange: &Exchange,
         tags: &Tags,
     ) -> Option<Candidate<'c>> {

@@ -2,7 +2,7 @@
 
 use weir_core::{
     Micros, SECOND,
-    config::{Config, IdempotencyRule, OnUnknown},
+    config::{IdempotencyRule, OnUnknown, Policy},
     digest::Hasher,
     idempotency::{Caller, Claim, Identity, header_key, rule_for},
     refusal::{Reason, Refusal},
@@ -44,7 +44,7 @@ pub struct Keyed {
 impl<'c> Candidate<'c> {
     pub(super) fn of(
         runtime: &Runtime,
-        config: &'c Config,
+        config: &'c Policy,
         exchange: &Exchange,
         tags: &Tags,
     ) -> Option<Self> {

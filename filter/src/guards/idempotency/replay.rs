@@ -3,7 +3,7 @@
 use std::{cell::RefCell, rc::Rc, time::Duration};
 
 use weir_core::{
-    config::{Config, Name},
+    config::{Name, Policy},
     digest::Digest,
     http::{Answer, encoding, grpc},
     idempotency::{Claim, Decision, REPLAYED_HEADER},
@@ -46,7 +46,7 @@ pub struct Replays {
 }
 
 impl Replays {
-    pub fn new(runtime: Rc<Runtime>, config: &Config) -> Self {
+    pub fn new(runtime: Rc<Runtime>, config: &Policy) -> Self {
         let mirror = config.grpc_replay.then(|| config.namespace.clone());
         Self { runtime, mirror, recent: Lru::new(config.memory.replays.0).into() }
     }

@@ -4,7 +4,7 @@ use std::{cell::RefCell, rc::Rc};
 
 use strum::IntoStaticStr;
 use weir_core::{
-    config::{Config, OnOutage, Percent},
+    config::{OnOutage, Percent, Policy},
     limits::{self, Charge, Charges, Refusals, Selection, Verdicts},
     refusal::{Reason, Refusal},
 };
@@ -48,7 +48,7 @@ pub struct Limiter {
 }
 
 impl Limiter {
-    pub fn new(runtime: Rc<Runtime>, config: &Config) -> Self {
+    pub fn new(runtime: Rc<Runtime>, config: &Policy) -> Self {
         let share =
             if runtime.service.is_some() { config.outage_share } else { Percent::default() };
         Self {

@@ -10,7 +10,7 @@ use std::{
 
 use weir_core::{
     SECOND,
-    config::{Config, LookupRule, Name, Pointer, Size},
+    config::{LookupRule, Name, Pointer, Policy, Size},
     digest::ShortDigest,
     http::Answer,
     idempotency::Delivery,
@@ -65,7 +65,7 @@ enum Found {
 }
 
 impl Cache {
-    pub fn new(runtime: Rc<Runtime>, config: &Config, fences: Rc<Fences>) -> Self {
+    pub fn new(runtime: Rc<Runtime>, config: &Policy, fences: Rc<Fences>) -> Self {
         let mut vary_by_rule = BTreeMap::new();
         for rule in &config.lookups {
             vary_by_rule.insert(rule.name.clone(), Vary::new(config, rule).into());

@@ -6,7 +6,7 @@ use std::{
 
 use futures_util::future::{Either, join_all, select};
 use weir_core::{
-    config::Config,
+    config::Policy,
     digest::ShortDigest,
     http::Request,
     lookups::{CacheWrite, document_key, written_documents},
@@ -26,7 +26,7 @@ pub struct Writes(Vec<(String, ShortDigest)>);
 
 impl Writes {
     /// `None` unless the request writes to a path that a rule caches.
-    pub fn of(config: &Config, request: &Request) -> Option<Self> {
+    pub fn of(config: &Policy, request: &Request) -> Option<Self> {
         let written = written_documents(config, request).into_iter();
         let written = written.map(|(rule, id)| (rule.collection().to_string(), document_key(&id)));
         Some(Self(written.collect())).filter(|writes| !writes.0.is_empty())
@@ -52,7 +52,7 @@ pub struct Fences {
 }
 
 impl Fences {
-    pub(super) fn new(runtime: Rc<Runtime>, config: &Config) -> Self {
+    pub(super) fn new(runtime: Rc<Runtime>, config: &Policy) -> Self {
         let ttls = (config.lookups.iter())
             .flat_map(|rule| rule.cache.iter().map(|cache| cache.ttl).chain(rule.cache_missing));
         Self {

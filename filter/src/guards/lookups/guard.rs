@@ -3,7 +3,7 @@
 use std::{rc::Rc, time::Duration};
 
 use weir_core::{
-    config::{Config, IdSource, LookupRule},
+    config::{IdSource, LookupRule, Policy},
     http::{Answer, Headers, grpc},
     lookups::{self, cache_rules},
     refusal::Reason,
@@ -37,7 +37,7 @@ pub struct Lookups {
 }
 
 impl Lookups {
-    pub fn new(runtime: Rc<Runtime>, config: &Config) -> Self {
+    pub fn new(runtime: Rc<Runtime>, config: &Policy) -> Self {
         let fences = Rc::new(Fences::new(runtime.clone(), config));
         Self {
             checker: Checker::new(runtime.clone(), config),

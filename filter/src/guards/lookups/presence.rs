@@ -11,7 +11,7 @@ use std::{
 };
 
 use weir_core::{
-    config::{Config, LookupRule, Name},
+    config::{LookupRule, Name, Policy},
     digest::{Digest, Hasher, ShortDigest},
     lookups::{Check, Presence},
     lru::Lru,
@@ -48,7 +48,7 @@ pub struct Checker {
 }
 
 impl Checker {
-    pub fn new(runtime: Rc<Runtime>, config: &Config) -> Self {
+    pub fn new(runtime: Rc<Runtime>, config: &Policy) -> Self {
         let mut blooms = BTreeMap::new();
         for name in config.lookups.iter().filter_map(|rule| rule.bloom.as_ref()) {
             let max_bytes = config.memory.bloom.0;

@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, path::PathBuf};
 use anyhow::{Context, Result};
 use serde_json::{Map, Value, json};
 use weir_core::{
-    config::{Config, ConnectionFact},
+    config::{ConnectionFact, Policy},
     http::{Headers, Request},
     idempotency::{Caller, Identity, rule_for},
     limits, lookups,
@@ -62,7 +62,7 @@ struct Sample<'a> {
 }
 
 impl<'a> Sample<'a> {
-    fn new(args: &'a Args, config: &Config) -> Self {
+    fn new(args: &'a Args, config: &Policy) -> Self {
         let mut metadata = Value::Object(args.metadata.clone().unwrap_or_default());
         if let Some(jwt_claims) = &args.jwt_claims {
             metadata[JWT_NAMESPACE] = json!({ &config.jwt_payload: jwt_claims });
@@ -114,7 +114,7 @@ pub fn run(args: &Args, output: Output) -> Result<()> {
     }))
 }
 
-fn explain_limits(config: &Config, request: &Request, tags: &Tags) -> Vec<Value> {
+fn explain_limits(config: &Policy, request: &Request, tags: &Tags) -> Vec<Value> {
     let selection = limits::select(config, request, tags);
     let charged = selection.charges.iter().map(|charge| {
         json!({
@@ -130,7 +130,7 @@ fn explain_limits(config: &Config, request: &Request, tags: &Tags) -> Vec<Value>
 
 fn explain_key(
     sample: &Sample,
-    config: &Config,
+    config: &Policy,
     request: &Request,
     tags: &Tags,
     body: &[u8],

@@ -4,7 +4,7 @@
 use std::collections::BTreeSet;
 
 use weir_core::{
-    config::Config,
+    config::Policy,
     idempotency::{OUTCOME_HEADER, carried},
 };
 
@@ -32,7 +32,7 @@ pub enum Routes {
 }
 
 /// Each `detach.cluster`, once.
-pub fn cluster_names(config: &Config) -> BTreeSet<&str> {
+pub fn cluster_names(config: &Policy) -> BTreeSet<&str> {
     config
         .idempotency
         .iter()

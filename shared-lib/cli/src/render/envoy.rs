@@ -4,7 +4,7 @@ use std::{net::IpAddr, path::PathBuf, time::Duration};
 
 use anyhow::Result;
 use weir_core::{
-    config::{Config, Span},
+    config::{Policy, Span},
     idempotency::carried,
 };
 
@@ -75,7 +75,7 @@ pub fn render(args: &Args) -> Result<Bootstrap> {
     })
 }
 
-fn ingress(args: &Args, config: &Config, json: &str) -> Listener {
+fn ingress(args: &Args, config: &Policy, json: &str) -> Listener {
     let code = AsyncDataSource::Local(DataSource::Filename(args.module.clone()));
     let weir = parts::weir_filter(FILTER, config, json, code, carried::TARGET_LISTENER);
     let mut http_filters = vec![weir.into(), HttpFilter::router()];
@@ -103,7 +103,7 @@ fn ingress(args: &Args, config: &Config, json: &str) -> Listener {
     }
 }
 
-fn routes(config: &Config) -> RouteConfiguration {
+fn routes(config: &Policy) -> RouteConfiguration {
     let mirror_service = config.service.iter().filter(|_| config.grpc_replay);
     let mut routes = Vec::from_iter(mirror_service.map(|it| parts::mirror_route(&it.cluster)));
     routes.push(Route {

@@ -7,7 +7,7 @@ use std::{path::PathBuf, time::Duration};
 use anyhow::{Result, bail, ensure};
 use serde_json::Value;
 use weir_core::{
-    config::{Config, Span},
+    config::{Policy, Span},
     idempotency::carried,
 };
 
@@ -121,7 +121,7 @@ pub fn render(args: &Args) -> Result<EnvoyFilter> {
     Ok(EnvoyFilter::new(metadata, &args.selector, patches))
 }
 
-fn ensure_no_authn_needed(config: &Config) -> Result<()> {
+fn ensure_no_authn_needed(config: &Policy) -> Result<()> {
     ensure!(
         config.idempotency.is_empty() && config.lookups.is_empty(),
         "--before-authn: expected only limits, because idempotency and lookups would answer \
@@ -184,7 +184,7 @@ impl Args {
         }
     }
 
-    fn end_idle_streams(&self, config: &Config) -> ConfigPatch {
+    fn end_idle_streams(&self, config: &Policy) -> ConfigPatch {
         let manager = NetworkFilter::from(ConnectionManager {
             stream_idle_timeout: Some(parts::idle_timeout(config, self.idle_timeout, IDLE_TIMEOUT)),
             ..Default::default()

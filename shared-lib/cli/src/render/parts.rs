@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use weir_core::{
-    config::{Config, Span},
+    config::{Policy, Span},
     http::grpc::MIRROR_PATH,
     idempotency::carried,
 };
@@ -24,7 +24,7 @@ const CIRCUIT_BREAKER_MAX: u32 = 65_536;
 /// The Weir filter. `detach_target` says what the detach cluster leads to.
 pub fn weir_filter(
     name: &str,
-    config: &Config,
+    config: &Policy,
     json: &str,
     code: AsyncDataSource,
     detach_target: &str,
@@ -58,7 +58,7 @@ pub fn mirror_route(service_cluster: &str) -> Route {
     }
 }
 
-pub fn max_detach_timeout(config: &Config) -> Option<Duration> {
+pub fn max_detach_timeout(config: &Policy) -> Option<Duration> {
     config
         .idempotency
         .iter()
@@ -68,7 +68,7 @@ pub fn max_detach_timeout(config: &Config) -> Option<Duration> {
 
 /// The `stream_idle_timeout`. Nothing else ends a request that was paused in a VM that has trapped.
 /// Unless it is given, it is `default`, raised if need be to outlast any detached request.
-pub fn idle_timeout(config: &Config, given: Option<Span>, default: Duration) -> Seconds {
+pub fn idle_timeout(config: &Policy, given: Option<Span>, default: Duration) -> Seconds {
     let detached = max_detach_timeout(config).map(|timeout| timeout + Duration::from_secs(10));
     given.map_or(default.max(detached.unwrap_or_default()), Span::duration).into()
 }

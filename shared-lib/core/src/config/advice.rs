@@ -1,8 +1,8 @@
 //! Points out settings that are valid but probably not what was meant.
 
-use super::{Config, IdempotencyRule, Issuer, Limit, Name, TagRule, TagSource};
+use super::{IdempotencyRule, Issuer, Limit, Name, Policy, TagRule, TagSource};
 
-impl Config {
+impl Policy {
     /// One sentence for each finding, starting with its path.
     pub fn advice(&self) -> Vec<String> {
         let mut advice = Vec::new();

@@ -1,4 +1,4 @@
-//! The filter JSON, compiled into a [`Config`] that holds only valid values.
+//! The filter JSON, compiled into a [`Policy`] that holds only valid values.
 //!
 //! On types that are deserialised, the comments are also the descriptions in the JSON Schema.
 
@@ -25,12 +25,12 @@ pub use tags::{ConnectionFact, Issuer, Registry, TagRule, TagSource};
 
 use crate::MILLISECOND;
 
-/// A filter JSON that has passed every check. Only [`Config::parse`] makes one.
+/// A filter JSON that has passed every check. Only [`Policy::compile`] makes one.
 ///
 /// `docs/configuration.md` describes the fields.
 #[derive(Debug)]
 #[non_exhaustive]
-pub struct Config {
+pub struct Policy {
     pub namespace: Name,
     pub service: Option<Service>,
     /// Every tag that a rule names, including the built-in ones.
@@ -95,10 +95,10 @@ pub struct ConfigError {
     pub message: String,
 }
 
-impl Config {
+impl Policy {
     // Inline, so that the filter can have it optimised for size: see `filter/cold`.
     #[inline]
-    pub fn parse(json: &[u8]) -> Result<Self, ConfigError> {
+    pub fn compile(json: &[u8]) -> Result<Self, ConfigError> {
         references::resolve(reader::read(without_bom(json))?)
     }
 

@@ -1,10 +1,10 @@
-//! Checks that names exist and that settings fit together, and builds the [`Config`].
+//! Checks that names exist and that settings fit together, and builds the [`Policy`].
 //!
 //! The larger functions are `#[inline]` so that they are optimised for size: see `filter/cold`.
 
 use super::{
-    Config, ConfigError, ConnectionFact, Cost, IdSource, IdempotencyRule, Issuer, KeySource, Limit,
-    LookupRule, Match, Name, NotFound, Size, TagRule, TagSource, file, scalars::sort_names,
+    ConfigError, ConnectionFact, Cost, IdSource, IdempotencyRule, Issuer, KeySource, Limit,
+    LookupRule, Match, Name, NotFound, Policy, Size, TagRule, TagSource, file, scalars::sort_names,
 };
 use crate::SECOND;
 
@@ -16,7 +16,7 @@ const BUILT_IN_TAGS: [(&str, ConnectionFact); 3] = [
 
 /// Checks the config, and declares the built-in tags that it uses.
 #[inline]
-pub(super) fn resolve(mut config: file::Config) -> Result<Config, ConfigError> {
+pub(super) fn resolve(mut config: file::Config) -> Result<Policy, ConfigError> {
     let written_lookups = std::mem::take(&mut config.lookups);
     let mut checker = Checker { config: &config, built_in: Vec::new() };
     unique("limits", config.limits.iter().map(|rule| &rule.name).collect())?;
@@ -41,7 +41,7 @@ pub(super) fn resolve(mut config: file::Config) -> Result<Config, ConfigError> {
         sort_names(&mut rule.caller);
         rule.credential.iter_mut().for_each(sort_names);
     }
-    Ok(Config {
+    Ok(Policy {
         namespace: config.namespace,
         service: config.service,
         tags: config.tags,

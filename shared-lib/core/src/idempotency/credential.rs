@@ -3,7 +3,7 @@
 use serde_json::Value;
 
 use crate::{
-    config::{Config, ConnectionFact, IdempotencyRule, KeySource, TagSource},
+    config::{ConnectionFact, IdempotencyRule, KeySource, Policy, TagSource},
     http::{Request, form_fields, names, split_at, split_unquoted},
     tags::{Proxy, Tag, Tags, metadata::JWT_NAMESPACE},
 };
@@ -66,7 +66,7 @@ impl Other {
 
 /// Where credentials are looked for.
 pub struct Evidence<'a, P> {
-    pub config: &'a Config,
+    pub config: &'a Policy,
     pub rule: &'a IdempotencyRule,
     pub request: &'a Request,
     pub tags: &'a Tags<'a>,

@@ -8,7 +8,7 @@ use super::{
     credential::{Credential, Evidence, tag_parts},
 };
 use crate::{
-    config::{Config, IdempotencyRule, KeySource, Name, Percent, TagSource},
+    config::{IdempotencyRule, KeySource, Name, Percent, Policy, TagSource},
     digest::{Digest, Hasher},
     fit::Fit,
     http::{
@@ -51,7 +51,7 @@ const MEANINGFUL_HEADERS: [&str; 18] = [
 /// The first rule that matches. Where the request's spelling leaves in doubt which that is, a rule
 /// that guards every request goes before one that lets some pass.
 pub fn rule_for<'c>(
-    config: &'c Config,
+    config: &'c Policy,
     request: &Request,
     tags: &Tags,
 ) -> Option<&'c IdempotencyRule> {
@@ -80,7 +80,7 @@ pub struct Caller {
 
 impl Caller {
     pub fn of(
-        config: &Config,
+        config: &Policy,
         rule: &IdempotencyRule,
         request: &Request,
         tags: &Tags,

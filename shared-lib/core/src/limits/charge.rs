@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{Quota, Verdict};
 use crate::{
-    config::{Config, Cost, Limit, OnMissing},
+    config::{Cost, Limit, OnMissing, Policy},
     digest::{Digest, Hasher, ShortDigest},
     fit::Fit,
     http::Request,
@@ -92,7 +92,7 @@ impl Selection<'_> {
     }
 }
 
-pub fn select<'c>(config: &'c Config, request: &Request, tags: &Tags<'c>) -> Selection<'c> {
+pub fn select<'c>(config: &'c Policy, request: &Request, tags: &Tags<'c>) -> Selection<'c> {
     let found = config.limits.iter().filter_map(|limit| Found::new(limit, request, tags));
     let found: Vec<_> = found.collect();
     // Replacing a limit exempts the request from it, so a doubtful match replaces nothing.
@@ -142,7 +142,7 @@ impl<'c, 't> Found<'c, 't> {
         Some(Self { limit, fit, subject, key, enforced: limit.enforce.includes(|| key), missing })
     }
 
-    fn charge(&self, config: &Config, tags: &Tags) -> Result<Charge, Refusal> {
+    fn charge(&self, config: &Policy, tags: &Tags) -> Result<Charge, Refusal> {
         let limit = self.limit;
         if let Some(tag) = self.missing {
             let detail =

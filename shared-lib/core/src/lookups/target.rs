@@ -2,13 +2,13 @@
 
 use super::IdKind;
 use crate::{
-    config::{Config, IdSource, LookupRule},
+    config::{IdSource, LookupRule, Policy},
     fit::Fit,
     http::{Request, grpc, protobuf, without_format},
     tags::Tags,
 };
 
-pub fn rule_for<'c>(config: &'c Config, request: &Request, tags: &Tags) -> Option<&'c LookupRule> {
+pub fn rule_for<'c>(config: &'c Policy, request: &Request, tags: &Tags) -> Option<&'c LookupRule> {
     // A PUT to an id that does not exist may be about to create it.
     let reads = matches!(request.method(), "GET" | "HEAD") && !request.is_write();
     // An earlier rule that may match could be about other ids, so doubt ends the search.
@@ -67,7 +67,7 @@ pub fn id_in_message(rule: &LookupRule, body: &[u8]) -> Option<String> {
 
 /// The cached documents that a write may change: the one at its path, or above it.
 pub fn written_documents<'c>(
-    config: &'c Config,
+    config: &'c Policy,
     request: &Request,
 ) -> Vec<(&'c LookupRule, String)> {
     let rules = config.lookups.iter().filter(|rule| rule.caches() && request.is_write());

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use crate::{
-    config::{Config, IdSource, LookupRule},
+    config::{IdSource, LookupRule, Policy},
     digest::{Hasher, ShortDigest},
     http::{Answer, Request, names, sort_by_name},
     tags::Proxy,
@@ -56,7 +56,7 @@ pub struct Vary {
 }
 
 impl Vary {
-    pub fn new(config: &Config, rule: &LookupRule) -> Self {
+    pub fn new(config: &Policy, rule: &LookupRule) -> Self {
         let forwarded = config.tags.values().filter_map(|tag| tag.forward.as_deref());
         let mut names = BTreeSet::new();
         names.extend(forwarded.chain(ALWAYS).map(str::to_owned));

@@ -14,7 +14,7 @@ pub use user_agent::UserAgentPart;
 pub use value::Form;
 
 use crate::{
-    config::{Config, ConnectionFact, Issuer, Registry, TagRule, TagSource},
+    config::{ConnectionFact, Issuer, Policy, Registry, TagRule, TagSource},
     fit::Fit,
     http::Request,
     refusal::{Reason, Refusal},
@@ -107,7 +107,7 @@ pub struct Tags<'c>(Vec<Tag<'c>>);
 
 impl<'c> Tags<'c> {
     /// Reads every tag but those of the registry.
-    pub fn read(config: &'c Config, request: &Request, proxy: &impl Proxy) -> Self {
+    pub fn read(config: &'c Policy, request: &Request, proxy: &impl Proxy) -> Self {
         let metadata = |start: &[&str], rest: &[String]| {
             let path = start.iter().copied().chain(rest.iter().map(String::as_str));
             Value::of_json(proxy.metadata(&path.collect::<Vec<_>>())?)
@@ -150,7 +150,7 @@ impl<'c> Tags<'c> {
     }
 
     /// What to ask the registry, if the config has one and the request says who it is.
-    pub fn registry_question(&self, config: &Config) -> Option<Find> {
+    pub fn registry_question(&self, config: &Policy) -> Option<Find> {
         let registry = config.registry.as_ref()?;
         let tag = self.get(registry.tag())?;
         let id = match (&tag.rule.source, &tag.issuer) {
@@ -167,7 +167,7 @@ impl<'c> Tags<'c> {
         })
     }
 
-    pub fn add_device(&mut self, config: &'c Config, device: &Device) {
+    pub fn add_device(&mut self, config: &'c Policy, device: &Device) {
         let client = config.registry.as_ref().and_then(|registry| self.get(registry.tag()));
         let is_sure = client.is_none_or(|client| *client.form() != Form::Respelled);
         self.add_groups(config, |group| {
@@ -175,7 +175,7 @@ impl<'c> Tags<'c> {
         });
     }
 
-    fn add_groups(&mut self, config: &'c Config, value_of: impl Fn(&str) -> Option<Value>) {
+    fn add_groups(&mut self, config: &'c Policy, value_of: impl Fn(&str) -> Option<Value>) {
         for (name, rule) in &config.tags {
             if let TagSource::Registry(group) = &rule.source {
                 self.add(name, rule, value_of(group), None);
@@ -196,7 +196,7 @@ impl<'c> Tags<'c> {
 
     /// Adds the client's address if a limit may count by it in place of a missing tag. Asking the
     /// proxy has a cost, so this is not done for every request.
-    pub fn add_fallback_address(&mut self, config: &Config, proxy: &impl Proxy) {
+    pub fn add_fallback_address(&mut self, config: &Policy, proxy: &impl Proxy) {
         static ADDRESS: TagRule = TagRule::of_connection(ConnectionFact::Address);
         let lacks_one = self.0.len() < config.tags.len();
         if lacks_one && !config.limits.is_empty() && self.get("address").is_none() {
@@ -213,6 +213,6 @@ impl<'c> Tags<'c> {
     }
 }
 
-fn address(config: &Config, proxy: &impl Proxy) -> Option<Value> {
+fn address(config: &Policy, proxy: &impl Proxy) -> Option<Value> {
     Some(Value::of_address(proxy.connection(ConnectionFact::Address)?, config.ipv6_prefix))
 }

@@ -3,7 +3,7 @@
 use std::sync::LazyLock;
 
 use weir_core::{
-    config::{Config, ConnectionFact, Pointer},
+    config::{ConnectionFact, Pointer, Policy},
     http::{
         Answer, Headers, Path, Request,
         encoding::{self, Decoded},
@@ -19,14 +19,14 @@ use weir_core::{
 
 pub const ALL: [fn(&[u8]); 5] = [json, bodies, heads, batches, config];
 
-static KEYED: LazyLock<Config> = LazyLock::new(|| {
+static KEYED: LazyLock<Policy> = LazyLock::new(|| {
     let json = br#"{
         "namespace": "a", "service": { "cluster": "a" },
         "tags": { "a": { "cookie": "a" }, "b": { "header": "authorization" }, "c": { "path": "/{c}/**" } },
         "idempotency": [{ "name": "a", "caller": ["address"] }],
         "lookups": [{ "name": "a", "id": "text", "from": { "query": "a" }, "cache": { "ttl": "1s" } }]
     }"#;
-    Config::parse(json).unwrap()
+    Policy::compile(json).unwrap()
 });
 
 /// A proxy whose metadata, address and certificate are all these bytes.
@@ -156,7 +156,7 @@ pub fn batches(input: &[u8]) {
 }
 
 pub fn config(input: &[u8]) {
-    if let Ok(config) = Config::parse(input) {
+    if let Ok(config) = Policy::compile(input) {
         config.advice();
     }
 }

@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 
-use weir_core::config::{Config, OnMissing};
+use weir_core::config::{OnMissing, Policy};
 
 use super::{
     detach,
@@ -23,7 +23,7 @@ use crate::envoy::{
 };
 
 /// Returns the filter JSON of each filter that it found.
-pub fn check_all(proxy: &Proxy, report: &mut Report) -> Vec<Config> {
+pub fn check_all(proxy: &Proxy, report: &mut Report) -> Vec<Policy> {
     let mut configs = Vec::new();
     let undelivered = Any::default();
     for manager in proxy.connection_managers() {
@@ -65,10 +65,10 @@ pub fn check_all(proxy: &Proxy, report: &mut Report) -> Vec<Config> {
 }
 
 /// A Wasm filter is taken for Weir if its configuration is a valid filter JSON.
-fn as_weir(filter: &Any) -> Option<(PluginConfig, Config)> {
+fn as_weir(filter: &Any) -> Option<(PluginConfig, Policy)> {
     let plugin = filter.unpack::<Wasm>()?.config;
     let json = plugin.configuration.unpack::<StringValue>()?.value;
-    Some((plugin, Config::parse(json.as_bytes()).ok()?))
+    Some((plugin, Policy::compile(json.as_bytes()).ok()?))
 }
 
 fn check_callouts(proxy: &Proxy, report: &mut Report) {

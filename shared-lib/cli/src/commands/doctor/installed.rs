@@ -1,7 +1,7 @@
 //! One Weir filter in one filter chain.
 
 use serde_json::Value;
-use weir_core::config::Config;
+use weir_core::config::Policy;
 
 use super::proxy::Proxy;
 use crate::envoy::{
@@ -15,7 +15,7 @@ pub struct InstalledFilter<'p> {
     pub before: &'p [&'p Any],
     pub after: &'p [&'p Any],
     pub plugin: &'p PluginConfig,
-    pub config: &'p Config,
+    pub config: &'p Policy,
 }
 
 impl InstalledFilter<'_> {

@@ -6,7 +6,7 @@ use weir::{
     Postgres, Redis,
     lookups::{BloomManager, Definition},
 };
-use weir_core::config::Config;
+use weir_core::config::Policy;
 
 use super::report::{
     Level::{self, Problem},
@@ -22,7 +22,7 @@ async fn with_timeout<T>(work: impl Future<Output = weir::Result<T>>) -> anyhow:
 pub async fn check(
     redis: Option<Redis>,
     databases: Vec<(String, Postgres)>,
-    configs: &[Config],
+    configs: &[Policy],
     report: &mut Report,
 ) {
     if let Some(redis) = &redis {
@@ -62,7 +62,7 @@ pub async fn check(
 async fn check_blooms(
     redis: &Redis,
     attached: &[Definition],
-    configs: &[Config],
+    configs: &[Policy],
     report: &mut Report,
 ) {
     let named = configs.iter().flat_map(|config| {
