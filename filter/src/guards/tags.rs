@@ -4,7 +4,7 @@ use std::{cell::RefCell, rc::Rc, time::Duration};
 
 use strum::IntoStaticStr;
 use weir_core::{
-    config::{Config, OnOutage},
+    config::{OnOutage, Policy},
     lru::Lru,
     outage::Probe,
     refusal::Refusal,
@@ -64,7 +64,7 @@ pub struct Tagger {
 }
 
 impl Tagger {
-    pub fn new(runtime: Rc<Runtime>, outages: Rc<Outages>, config: &Config) -> Self {
+    pub fn new(runtime: Rc<Runtime>, outages: Rc<Outages>, config: &Policy) -> Self {
         Self {
             runtime,
             outages,
@@ -76,7 +76,7 @@ impl Tagger {
 
     pub async fn complete<'c>(
         &self,
-        config: &'c Config,
+        config: &'c Policy,
         tags: &mut Tags<'c>,
         proxy: &impl Proxy,
     ) -> Result<(), Refusal> {

@@ -3,7 +3,7 @@
 use std::process::ExitStatus;
 
 use nix::sys::signal::Signal::SIGTERM;
-use weir_core::config::Config;
+use weir_core::config::Policy;
 use weir_tests::*;
 
 use super::{read, read_yaml};
@@ -89,7 +89,7 @@ fn the_shipped_grace_periods_outlast_a_detached_request() {
     let seconds =
         |text: &Value| text.as_str().unwrap().trim_end_matches('s').parse::<u64>().unwrap();
     let detached = |path: &str| {
-        let config = Config::parse(read(path).as_bytes()).unwrap();
+        let config = Policy::compile(read(path).as_bytes()).unwrap();
         config.idempotency[0].detach.as_ref().unwrap().timeout.duration().as_secs()
     };
     let script = read("envoy/with-drain");

@@ -3,7 +3,7 @@
 use std::time::Instant;
 
 use futures_util::{StreamExt, future::ready, stream};
-use weir_tests::{PATIENCE, Redis, join_all, sleep_ms, traffic::QUOTA};
+use weir_tests::{Redis, TIMEOUT, join_all, sleep_ms, traffic::QUOTA};
 
 use crate::{
     fleet::{self, Fleet, document, order, reading},
@@ -23,7 +23,7 @@ pub async fn large_beside_small(scale: Scale) -> Verdict {
     );
 
     // Through the other proxy, which has only the stores to go by.
-    let (client, give_up) = (fleet.patient.client.keep_alive(), Instant::now() + PATIENCE);
+    let (client, give_up) = (fleet.patient.client.keep_alive(), Instant::now() + TIMEOUT);
     let is_stored = async |key| loop {
         let retry = order(&client, "light", "small", key).await;
         if retry.outcome() != "409 still_running" || Instant::now() > give_up {
@@ -61,7 +61,7 @@ pub async fn more_than_redis_holds(scale: Scale) -> Verdict {
         document(&client, n).await;
     };
     let filling = stream::iter(0..answers).for_each_concurrent(2, fill);
-    tokio::time::timeout(4 * PATIENCE, filling).await.expect("the answers were never accepted");
+    tokio::time::timeout(4 * TIMEOUT, filling).await.expect("the answers were never accepted");
     // Copies are written after the client has its answer.
     sleep_ms(1000).await;
 

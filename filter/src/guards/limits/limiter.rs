@@ -4,7 +4,7 @@ use std::{cell::RefCell, rc::Rc, time::Duration};
 
 use strum::IntoStaticStr;
 use weir_core::{
-    config::{Config, OnOutage, Percent},
+    config::{OnOutage, Percent, Policy},
     limits::{self, Charge, Charges, Refusals, Selection, Verdicts},
     outage::Probe,
     refusal::{Reason, Refusal},
@@ -51,7 +51,7 @@ pub struct Limiter {
 }
 
 impl Limiter {
-    pub fn new(runtime: Rc<Runtime>, outages: Rc<Outages>, config: &Config) -> Self {
+    pub fn new(runtime: Rc<Runtime>, outages: Rc<Outages>, config: &Policy) -> Self {
         let share =
             if runtime.service.is_some() { config.outage_share } else { Percent::default() };
         let local = Rc::new(LocalCounters::new(runtime.clone(), &config.namespace, share));

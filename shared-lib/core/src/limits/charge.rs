@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{Quota, Verdict};
 use crate::{
-    config::{Config, Cost, Limit, OnMissing},
+    config::{Cost, Limit, OnMissing, Policy},
     digest::{Digest, Hasher, ShortDigest},
     fit::Fit,
     http::Request,
@@ -105,7 +105,7 @@ impl Selection<'_> {
     }
 }
 
-pub fn select<'c>(config: &'c Config, request: &Request, tags: &Tags<'c>) -> Selection<'c> {
+pub fn select<'c>(config: &'c Policy, request: &Request, tags: &Tags<'c>) -> Selection<'c> {
     let found = config.limits.iter().filter_map(|limit| Found::new(limit, request, tags));
     let found: Vec<_> = found.collect();
     // Replacing a limit exempts the request from it, so a doubtful match replaces nothing.
@@ -128,7 +128,7 @@ struct Found<'c, 't> {
     subject: Vec<&'t Tag<'c>>,
     key: Digest,
     enforced: bool,
-    /// The tag for want of which the limit refuses.
+    /// The missing tag that makes the limit refuse.
     missing: Option<&'c str>,
 }
 
@@ -147,15 +147,18 @@ impl<'c, 't> Found<'c, 't> {
                 (None, OnMissing::Refuse) => None,
             };
             missing.take_if(|_| stand_in.is_some() || limit.on_missing == OnMissing::Address);
-            subject.extend(stand_in);
-            subject.sort_by_key(|tag| tag.name);
-            subject.dedup_by_key(|tag| tag.name);
+            // `per` is sorted, and may name the stand-in itself.
+            if let Some(tag) = stand_in
+                && let Err(place) = subject.binary_search_by_key(&tag.name, |tag| tag.name)
+            {
+                subject.insert(place, tag);
+            }
         }
         let key = counter_key(&limit.name, subject.iter().map(|tag| (tag.name, tag.counted())));
         Some(Self { limit, fit, subject, key, enforced: limit.enforce.includes(|| key), missing })
     }
 
-    fn charge(&self, config: &Config, tags: &Tags) -> Result<Charge, Refusal> {
+    fn charge(&self, config: &Policy, tags: &Tags) -> Result<Charge, Refusal> {
         let limit = self.limit;
         if let Some(tag) = self.missing {
             let detail =

@@ -14,7 +14,7 @@ pub use user_agent::UserAgentPart;
 pub use value::Form;
 
 use crate::{
-    config::{Config, ConnectionFact, Issuer, Name, Registry, TagRule, TagSource},
+    config::{ConnectionFact, Issuer, Name, Policy, Registry, TagRule, TagSource},
     fit::Fit,
     http::Request,
     refusal::{Reason, Refusal},
@@ -40,7 +40,7 @@ pub struct Tag<'c> {
     pub name: &'c str,
     pub rule: &'c TagRule,
     value: Value,
-    /// A claim means nothing without its issuer: two issuers may both have a user 1.
+    /// A JWT claim means nothing without its issuer: two issuers may both have a user 1.
     pub issuer: Option<Vec<u8>>,
 }
 
@@ -106,12 +106,12 @@ impl Tag<'_> {
 pub struct Tags<'c> {
     found: Vec<Tag<'c>>,
     /// Set while the registry is down.
-    unanswered: Option<&'c Config>,
+    unanswered: Option<&'c Policy>,
 }
 
 impl<'c> Tags<'c> {
     /// Reads every tag but those of the registry.
-    pub fn read(config: &'c Config, request: &Request, proxy: &impl Proxy) -> Self {
+    pub fn read(config: &'c Policy, request: &Request, proxy: &impl Proxy) -> Self {
         let metadata = |start: &[&str], rest: &[String]| {
             let path = start.iter().copied().chain(rest.iter().map(String::as_str));
             Value::of_json(proxy.metadata(&path.collect::<Vec<_>>())?)
@@ -126,14 +126,14 @@ impl<'c> Tags<'c> {
                 TagSource::Query(parameter) => Value::of_copies(request.query(parameter)),
                 TagSource::Cookie(cookie) => Value::of_cookie(request, cookie),
                 TagSource::Path { pattern, place } => Value::of_path(request, pattern, *place),
-                TagSource::Jwt { claim, issuer: wanted } => {
+                TagSource::Jwt { jwt_claim, issuer: wanted } => {
                     let read = || Some(metadata(&[jwt, payload, "iss"], &[])?.bytes);
                     issuer.clone_from(verified_issuer.get_or_insert_with(read));
                     let accepted = issuer.as_ref().is_some_and(|issuer| match wanted {
                         Issuer::Only(wanted) => wanted.as_bytes() == issuer,
                         Issuer::Unstated | Issuer::Any => true,
                     });
-                    accepted.then(|| metadata(&[jwt, payload], claim)).flatten()
+                    accepted.then(|| metadata(&[jwt, payload], jwt_claim)).flatten()
                 }
                 TagSource::Metadata(path) => metadata(&[], path),
                 TagSource::Connection(ConnectionFact::Address) => address(config, proxy),
@@ -154,7 +154,7 @@ impl<'c> Tags<'c> {
     }
 
     /// What to ask the registry, if the config has one and the request says who it is.
-    pub fn registry_question(&self, config: &Config) -> Option<Find> {
+    pub fn registry_question(&self, config: &Policy) -> Option<Find> {
         let registry = config.registry.as_ref()?;
         let tag = self.get(registry.tag())?;
         let id = match (&tag.rule.source, &tag.issuer) {
@@ -171,7 +171,7 @@ impl<'c> Tags<'c> {
         })
     }
 
-    pub fn add_device(&mut self, config: &'c Config, device: &Device) {
+    pub fn add_device(&mut self, config: &'c Policy, device: &Device) {
         let client = config.registry.as_ref().and_then(|registry| self.get(registry.tag()));
         let is_sure = client.is_none_or(|client| *client.form() != Form::Respelled);
         self.add_groups(config, |group| {
@@ -180,7 +180,7 @@ impl<'c> Tags<'c> {
     }
 
     /// Notes that the registry is down, so that its tags are unknown rather than missing.
-    pub fn do_without_registry(&mut self, config: &'c Config) {
+    pub fn do_without_registry(&mut self, config: &'c Policy) {
         self.unanswered = Some(config);
     }
 
@@ -196,7 +196,7 @@ impl<'c> Tags<'c> {
         self.get(config.registry.as_ref()?.tag()).filter(|_| lacks_no_other)
     }
 
-    fn add_groups(&mut self, config: &'c Config, value_of: impl Fn(&str) -> Option<Value>) {
+    fn add_groups(&mut self, config: &'c Policy, value_of: impl Fn(&str) -> Option<Value>) {
         for (name, rule) in &config.tags {
             if let TagSource::Registry(group) = &rule.source {
                 self.add(name, rule, value_of(group), None);
@@ -217,7 +217,7 @@ impl<'c> Tags<'c> {
 
     /// Adds the client's address if a limit may count by it in place of a missing tag. Asking the
     /// proxy has a cost, so this is not done for every request.
-    pub fn add_fallback_address(&mut self, config: &Config, proxy: &impl Proxy) {
+    pub fn add_fallback_address(&mut self, config: &Policy, proxy: &impl Proxy) {
         static ADDRESS: TagRule = TagRule::of_connection(ConnectionFact::Address);
         let lacks_one = self.found.len() < config.tags.len();
         if lacks_one && !config.limits.is_empty() && self.get("address").is_none() {
@@ -234,6 +234,6 @@ impl<'c> Tags<'c> {
     }
 }
 
-fn address(config: &Config, proxy: &impl Proxy) -> Option<Value> {
+fn address(config: &Policy, proxy: &impl Proxy) -> Option<Value> {
     Some(Value::of_address(proxy.connection(ConnectionFact::Address)?, config.ipv6_prefix))
 }

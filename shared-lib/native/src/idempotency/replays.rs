@@ -26,7 +26,7 @@ const FORMAT: u8 = 1;
 /// Most retries come soon, and Redis's memory is shared with the limits.
 const LONGEST_KEPT: Micros = 600 * SECOND;
 /// Postgres can answer instead, so a slow Redis is not waited for.
-const PATIENCE: Duration = Duration::from_millis(50);
+const TIMEOUT: Duration = Duration::from_millis(50);
 
 pub struct Replays {
     redis: Redis,
@@ -62,7 +62,7 @@ impl Replays {
         let mut values: Vec<Option<Vec<u8>>> = Vec::new();
         if !claims.is_empty() && self.breaker().admit(uptime()) {
             let keys = claims.iter().map(|claim| (namespace.clone(), claim.key)).collect();
-            let found = tokio::time::timeout(PATIENCE, self.reads.run(keys)).await;
+            let found = tokio::time::timeout(TIMEOUT, self.reads.run(keys)).await;
             let found = found.ok().and_then(Result::ok).unwrap_or_default();
             self.breaker().record(found.iter().any(Result::is_ok), uptime());
             values = found.into_iter().map(Result::unwrap_or_default).collect();
