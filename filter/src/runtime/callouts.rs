@@ -2,9 +2,10 @@
 //!
 //! They are sent from the root context, because the SDK drops the reply to a stream that has gone.
 
-use std::{cell::RefCell, collections::BTreeMap, rc::Rc};
+use std::{cell::RefCell, rc::Rc};
 
 use futures_channel::oneshot;
+use rustc_hash::FxHashMap;
 use weir_core::http::Answer;
 
 use crate::host::{
@@ -24,7 +25,7 @@ type Waiter = oneshot::Sender<Result<Answer, CalloutError>>;
 #[derive(Default)]
 pub struct Callouts {
     unsent: RefCell<Vec<(Rc<Callout>, Waiter)>>,
-    in_flight: RefCell<BTreeMap<CalloutId, Waiter>>,
+    in_flight: RefCell<FxHashMap<CalloutId, Waiter>>,
 }
 
 impl Callouts {

@@ -3,10 +3,9 @@
 //! Envoy's counters have no labels, and Istio rewrites names with dots. So each is one flat name:
 //! `weir_FAMILY__RULE__OUTCOME`.
 
-use std::{
-    cell::{Cell, OnceCell, RefCell},
-    collections::BTreeMap,
-};
+use std::cell::{Cell, OnceCell, RefCell};
+
+use rustc_hash::FxHashMap;
 
 use crate::host::{
     abi::{MetricId, MetricKind},
@@ -28,7 +27,7 @@ struct Counter {
 #[derive(Default)]
 pub struct Metrics {
     /// Names come only from the config, so this is bounded.
-    by_rule: RefCell<BTreeMap<String, Vec<Counter>>>,
+    by_rule: RefCell<FxHashMap<String, Vec<Counter>>>,
     dirty: Cell<bool>,
 }
 

@@ -7,12 +7,12 @@
 
 use std::{
     cell::{Cell, RefCell},
-    collections::BTreeMap,
     rc::Rc,
     time::Duration,
 };
 
 use futures_channel::oneshot;
+use rustc_hash::FxHashMap;
 use weir_core::{outage::Probe, time::Instant, wire::Operation};
 
 use super::{event_loop::Runtime, queue::Unanswered};
@@ -64,7 +64,7 @@ pub struct Outages {
     /// The longest that a probe has lately taken to be answered, and when that was.
     slowest: Cell<(Duration, Instant)>,
     /// Only the parts that are in doubt, or down.
-    inquiries: RefCell<BTreeMap<Probe, Inquiry>>,
+    inquiries: RefCell<FxHashMap<Probe, Inquiry>>,
 }
 
 impl Outages {

@@ -86,18 +86,23 @@ impl Service {
         loop {
             let frame = self.enqueue(lane, wire::encode(operation))?;
             let frame = frame.await.unwrap_or(Err(Unanswered::Failed))?;
-            match wire::decode(&frame).unwrap_or_else(|error| Frame::Failed(error.to_string())) {
-                Frame::Reply(reply) => return Ok(reply),
-                Frame::Again if clock::now() < deadline => {}
-                Frame::Again => return Err(Unanswered::Overloaded),
-                Frame::Failed(reason) => {
-                    self.warnings.warn(lane.path, format_args!("{} failed: {reason:?}", lane.path));
-                    return Err(Unanswered::Failed);
-                }
+            match wire::decode(&frame) {
+                Ok(Frame::Reply(reply)) => return Ok(reply),
+                Ok(Frame::Again) if clock::now() < deadline => {}
+                Ok(Frame::Again) => return Err(Unanswered::Overloaded),
+                Ok(Frame::Failed(reason)) => return Err(self.report(lane, &reason)),
+                Err(error) => return Err(self.report(lane, &error)),
             }
         }
     }
 
+    #[cold]
+    fn report(&self, Lane { path, .. }: Lane, reason: &dyn fmt::Display) -> Unanswered {
+        self.warnings.warn(path, format_args!("{path} failed: {:?}", reason.to_string()));
+        Unanswered::Failed
+    }
+
+    #[inline(never)]
     fn enqueue(
         &self,
         lane: Lane,

@@ -1,7 +1,8 @@
 //! Warnings that a flood cannot turn into a flood of log lines.
 
-use std::{cell::RefCell, collections::BTreeMap, fmt, time::Duration};
+use std::{cell::RefCell, fmt, time::Duration};
 
+use rustc_hash::FxHashMap;
 use weir_core::time::Instant;
 
 use crate::host::clock;
@@ -10,7 +11,7 @@ const REPEAT_AFTER: Duration = Duration::from_secs(10);
 
 #[derive(Default)]
 pub struct Warnings {
-    last_by_topic: RefCell<BTreeMap<&'static str, Instant>>,
+    last_by_topic: RefCell<FxHashMap<&'static str, Instant>>,
 }
 
 impl Warnings {

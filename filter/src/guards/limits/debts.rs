@@ -1,8 +1,9 @@
 //! Charges the store, once it is back, for what this worker admitted during an outage.
 
-use std::{cell::RefCell, collections::BTreeMap, rc::Rc, time::Duration};
+use std::{cell::RefCell, rc::Rc, time::Duration};
 
 use futures_util::future::join_all;
+use rustc_hash::FxHashMap;
 use weir_core::{
     digest::ShortDigest,
     limits::{Charge, Debt},
@@ -30,7 +31,7 @@ type Shard = Option<u8>;
 #[derive(Default)]
 struct Owed {
     /// Each charge's `cost` is all that its key has taken.
-    charges: BTreeMap<ShortDigest, (Charge, Reservation)>,
+    charges: FxHashMap<ShortDigest, (Charge, Reservation)>,
     /// By then every token would be back.
     until: Instant,
 }
@@ -42,9 +43,9 @@ pub struct Debts {
     key_prefix: String,
     budget: Budget,
     /// A shard is here for as long as a task repays it.
-    owed: RefCell<BTreeMap<Shard, Owed>>,
+    owed: RefCell<FxHashMap<Shard, Owed>>,
     /// Whether any worker owed a shard anything, and until when to believe that.
-    seen: RefCell<BTreeMap<Shard, (bool, Instant)>>,
+    seen: RefCell<FxHashMap<Shard, (bool, Instant)>>,
 }
 
 impl Debts {
@@ -109,9 +110,11 @@ impl Debts {
 
     /// A debt that may have been applied is sent again, which can only err on the side of the limit.
     async fn repay_some(self: &Rc<Self>, shard: Shard, part: Probe) -> bool {
-        let next = || self.owed.borrow_mut().get_mut(&shard)?.charges.pop_first();
-        let charges =
-            std::iter::from_fn(next).take(wire::MAX_OPERATIONS).map(|(_, (charge, _))| charge);
+        let take_some = |owed: &mut Owed| {
+            let charges = owed.charges.extract_if(|_, _| true).map(|(_, (charge, _))| charge);
+            Vec::from_iter(charges.take(wire::MAX_OPERATIONS))
+        };
+        let charges = self.owed.borrow_mut().get_mut(&shard).map(take_some).into_iter().flatten();
         // Tokens that have come back meanwhile are not owed.
         let debts = charges.map(|charge| {
             Debt(Charge { cost: charge.cost.min(self.local.used(&charge)), ..charge })

@@ -2,12 +2,12 @@
 
 use std::{
     cell::{Cell, RefCell},
-    collections::BTreeMap,
     ops::RangeInclusive,
     rc::Rc,
     time::Duration,
 };
 
+use rustc_hash::FxHashMap;
 use weir_core::{
     SECOND,
     config::{LookupRule, Name, Pointer, Policy, Size},
@@ -41,7 +41,7 @@ const MAX_404_BYTES: usize = 8 << 10;
 pub struct Cache {
     runtime: Rc<Runtime>,
     fences: Rc<Fences>,
-    vary_by_rule: BTreeMap<Name, RefCell<Vary>>,
+    vary_by_rule: FxHashMap<Name, RefCell<Vary>>,
     /// A request has taken another route than the one that Envoy had named to the filter.
     routes_change: Cell<bool>,
 }
@@ -66,7 +66,7 @@ enum Found {
 
 impl Cache {
     pub fn new(runtime: Rc<Runtime>, config: &Policy, fences: Rc<Fences>) -> Self {
-        let mut vary_by_rule = BTreeMap::new();
+        let mut vary_by_rule = FxHashMap::default();
         for rule in &config.lookups {
             vary_by_rule.insert(rule.name.clone(), Vary::new(config, rule).into());
         }

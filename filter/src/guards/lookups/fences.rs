@@ -1,10 +1,9 @@
 //! Keeps a document out of the cache for as long as a write may change it.
 
-use std::{
-    cell::RefCell, collections::BTreeSet, future::pending, pin::pin, rc::Rc, time::Duration,
-};
+use std::{cell::RefCell, future::pending, pin::pin, rc::Rc, time::Duration};
 
 use futures_util::future::{Either, join_all, select};
+use rustc_hash::FxHashSet;
 use weir_core::{
     config::Policy,
     digest::ShortDigest,
@@ -48,7 +47,7 @@ pub struct Fences {
     longest_ttl: Duration,
     backlog: Budget,
     /// The collections that are waiting to be dropped.
-    clearing: RefCell<BTreeSet<String>>,
+    clearing: RefCell<FxHashSet<String>>,
 }
 
 impl Fences {

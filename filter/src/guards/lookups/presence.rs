@@ -5,11 +5,11 @@
 
 use std::{
     cell::{Cell, RefCell},
-    collections::BTreeMap,
     rc::Rc,
     time::Duration,
 };
 
+use rustc_hash::FxHashMap;
 use weir_core::{
     config::{LookupRule, Name, Policy},
     digest::{Digest, Hasher, ShortDigest},
@@ -42,14 +42,14 @@ struct Bloom {
 
 pub struct Checker {
     runtime: Rc<Runtime>,
-    blooms: BTreeMap<Name, Bloom>,
+    blooms: FxHashMap<Name, Bloom>,
     /// Ids that the application did not find. That is a hint to ask the service, and no more.
     suspects: RefCell<Lru<ShortDigest, ()>>,
 }
 
 impl Checker {
     pub fn new(runtime: Rc<Runtime>, config: &Policy) -> Self {
-        let mut blooms = BTreeMap::new();
+        let mut blooms = FxHashMap::default();
         for name in config.lookups.iter().filter_map(|rule| rule.bloom.as_ref()) {
             let max_bytes = config.memory.bloom.0;
             let copy = LocalBloom::new(runtime.clone(), &config.namespace, name.clone(), max_bytes);
