@@ -147,7 +147,11 @@ impl Tables {
         let recovering = tried.iter().filter(|(_, claim)| claim.recover);
         let recovering: Vec<&[u8]> = recovering.map(|(_, claim)| &claim.owner[..]).collect();
 
-        let sql = format!("select {ENTRY} from weir.claim($1, $2, $3, $4, $5, $6, $7, $8, $9)");
+        // Only a warning tells that the commit did not reach the standby, so none may be hidden.
+        let sql = format!(
+            "select {ENTRY} from weir.claim($1, $2, $3, $4, $5, $6, $7, $8, $9) \
+             where set_config('client_min_messages', 'warning', true) is not null"
+        );
         let rows = self.call(&sql, &tried, &[&recovering]).await?;
         let all_won = matches!(&rows[..], [row] if row.get::<_, Option<&str>>(1).is_none());
         let found: HashMap<_, _> = if all_won {

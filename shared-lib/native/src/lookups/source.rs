@@ -66,6 +66,9 @@ impl Attach {
     pub async fn run(&self, source: &Postgres, ids: &[String]) -> Result<Definition> {
         migrate::apply(source, migrate::FEED).await?;
         let old = Definition::find(source, &self.namespace, &self.name).await?;
+        if matches!(self.ids, Ids::Set(_)) {
+            migrate::check_new_table(source).await?;
+        }
         let session = source.session().await?;
         session.batch_execute("begin").await?;
         // The ids go in first, because adding a trigger locks its table until the commit.

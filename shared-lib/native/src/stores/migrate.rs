@@ -17,10 +17,16 @@ pub const FEED: &[Migration] = &[
     ("feed-2", include_str!("migrations/feed-2.sql")),
 ];
 
-/// The lock comes first, because even `if not exists` fails when two replicas race.
+/// PL/pgSQL that fails if a new table would be published, unless the user has allowed that.
+const REFUSE_PUBLISHED: &str = include_str!("refuse_published.sql");
+
+/// The lock comes first, because even `if not exists` fails when two replicas race. The schema is
+/// looked for, because `if not exists` would need CREATE on the database.
 const PREPARE: &str = "\
 select pg_advisory_xact_lock(hashtext('weir.migrations'));
-create schema if not exists weir;
+do $prepare$ begin
+if to_regnamespace('weir') is null then create schema weir; end if;
+end $prepare$;
 create table if not exists weir.migrations (
     name text primary key,
     applied timestamptz not null default now()
@@ -31,15 +37,34 @@ create table if not exists weir.migrations (
 pub fn script(migrations: &[Migration]) -> String {
     let step = |(name, sql): &Migration| {
         let name = literal(name);
+        let check = if changes_tables(sql) { REFUSE_PUBLISHED } else { "" };
         format!(
             "do $migration$ begin\n\
-             if exists (select from weir.migrations where name = {name}) then return; end if;\n\n\
+             if exists (select from weir.migrations where name = {name}) then return; end if;\n\
+             {check}\n\
              {sql}\n\
              insert into weir.migrations (name) values ({name});\n\
              end $migration$;\n"
         )
     };
-    migrations.iter().map(step).fold(PREPARE.to_owned(), |script, step| script + &step)
+    // Refusing before anything is made leaves no dead rows in the catalog, however often it is tried.
+    let first_use = format!(
+        "do $check$ begin\n\
+         if to_regclass('weir.migrations') is not null then return; end if;\n\
+         {REFUSE_PUBLISHED}end $check$;\n"
+    );
+    migrations.iter().map(step).fold(first_use + PREPARE, |script, step| script + &step)
+}
+
+/// A migration that only replaces functions cannot halt a subscriber.
+fn changes_tables(sql: &str) -> bool {
+    let mut lines = sql.lines().map(|line| line.trim_start().to_lowercase());
+    lines.any(|line| line.starts_with("create table") || line.starts_with("alter table"))
+}
+
+/// For a table that is made outside a migration.
+pub async fn check_new_table(postgres: &Postgres) -> Result<()> {
+    run_script(postgres, &format!("do $check$ begin\n{REFUSE_PUBLISHED}end $check$;\n")).await
 }
 
 /// How many of these migrations the database has had.
@@ -70,7 +95,8 @@ pub async fn apply(postgres: &Postgres, migrations: &[Migration]) -> Result<()> 
 
 pub async fn run_script(postgres: &Postgres, script: &str) -> Result<()> {
     let session = postgres.session().await?;
-    session.batch_execute(&in_transaction(script)).await?;
+    let allow = if postgres.allow_published { "set local weir.allow_published = on;" } else { "" };
+    session.batch_execute(&in_transaction(&[allow, script].concat())).await?;
     session.finish();
     Ok(())
 }

@@ -2,6 +2,7 @@
 
 pub(crate) mod migrate;
 pub(crate) mod postgres;
+mod postgres_connection;
 mod postgres_tls;
 pub(crate) mod redis;
 mod redis_topology;

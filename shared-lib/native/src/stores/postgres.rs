@@ -1,28 +1,40 @@
 //! A pool of Postgres connections that also works behind PgBouncer in transaction mode: it keeps
 //! no session state and names no statement.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
-use deadpool_postgres::{Manager, ManagerConfig, Object, Pool, Runtime};
+use deadpool::{
+    Runtime,
+    managed::{Object, Pool},
+};
+use tokio::{runtime::Handle, sync::Mutex};
 use tokio_postgres::{
     Client, Row,
     types::{ToSql, Type},
 };
 use url::Url;
 
-use super::postgres_tls::Connector;
+use super::{postgres_connection::Server, postgres_tls::Connector};
 use crate::{Error, Result};
 
-const POOL_SIZE: usize = 12;
+/// With the one that [`Server`] opens to look for a stuck backend, 12 connections.
+const POOL_SIZE: usize = 11;
 const TIMEOUT: Duration = Duration::from_secs(5);
 
 #[derive(Clone)]
-pub struct Postgres(Pool);
+pub struct Postgres {
+    pool: Pool<Server>,
+    /// Pings take turns, so that any number of them need one connection.
+    ping_turn: Arc<Mutex<()>>,
+    /// Whether Weir may make tables that a publication would send to subscribers.
+    pub(super) allow_published: bool,
+}
 
 impl Postgres {
     /// With `sslmode=require`, `verify-ca` or `verify-full`, the server's certificate and name are
     /// verified, against `sslrootcert` if it is given. With `prefer` or no mode, TLS is used
-    /// unverified when the server offers it.
+    /// unverified when the server offers it. With `allow_published=true`, Weir makes its tables even in a
+    /// database that publishes them.
     pub fn new(url: &str) -> Result<Self> {
         // The URL may hold a password, so errors do not quote it.
         let invalid = |cause: &dyn std::fmt::Display| {
@@ -32,9 +44,12 @@ impl Postgres {
         let option =
             |name| url.query_pairs().find(|(key, _)| key == name).map(|(_, v)| v.into_owned());
         let (mode, roots) = (option("sslmode"), option("sslrootcert"));
+        let allow_published = option("allow_published").map_or(Ok(false), |value| value.parse());
+        let allow_published = allow_published
+            .map_err(|_| Error::invalid("allow_published: expected true or false"))?;
         let others = url.query().unwrap_or_default().split('&');
-        let others = others
-            .filter(|pair| !pair.starts_with("sslmode=") && !pair.starts_with("sslrootcert="));
+        let own = ["sslmode=", "sslrootcert=", "allow_published="];
+        let others = others.filter(|pair| !own.iter().any(|name| pair.starts_with(name)));
         let others = others.collect::<Vec<_>>().join("&");
         url.set_query(Some(others.as_str()).filter(|query| !query.is_empty()));
 
@@ -53,16 +68,17 @@ impl Postgres {
         config.keepalives_idle(3 * TIMEOUT).keepalives_interval(TIMEOUT).keepalives_retries(3);
 
         let connector = Connector::new(&config, mode.as_deref(), roots)?;
-        let pool =
-            Pool::builder(Manager::from_connect(config, connector, ManagerConfig::default()))
-                .max_size(POOL_SIZE)
-                .runtime(Runtime::Tokio1)
-                .create_timeout(Some(TIMEOUT))
-                .wait_timeout(Some(TIMEOUT));
-        pool.build().map(Self).map_err(Error::invalid)
+        let pool = Pool::builder(Server::new(config, connector))
+            .max_size(POOL_SIZE)
+            .runtime(Runtime::Tokio1)
+            .create_timeout(Some(TIMEOUT))
+            .wait_timeout(Some(TIMEOUT));
+        let pool = pool.build().map_err(Error::invalid)?;
+        Ok(Self { pool, ping_turn: Arc::default(), allow_published })
     }
 
     pub async fn ping(&self) -> Result<()> {
+        let _turn = self.ping_turn.lock().await;
         self.query("select", &[]).await.map(drop)
     }
 
@@ -73,26 +89,34 @@ impl Postgres {
             tokio::time::timeout(TIMEOUT, session.query_typed(sql, &typed(parameters))).await;
         let Ok(rows) = rows else {
             // Drop the idle connections too: if the server is gone, each would time out in turn.
-            self.0.retain(|_, _| false);
+            self.pool.retain(|_, _| false);
             return Err(Error::Postgres(format!("no answer within {TIMEOUT:?}")));
         };
         let rows = rows?;
+        if session.connection().has_unreplicated_commit() {
+            let cause = "the wait for the synchronous standby was cancelled";
+            return Err(Error::Postgres(cause.to_owned()));
+        }
         session.finish();
         Ok(rows)
     }
 
     pub(crate) async fn session(&self) -> Result<Session> {
-        Ok(Session(Some(self.0.get().await?)))
+        Ok(Session(Some(self.pool.get().await?)))
     }
 }
 
 /// A connection that goes back to the pool only through [`Session::finish`]. One that failed or
 /// was abandoned may be stuck, in a transaction, or attached to a demoted server.
-pub(crate) struct Session(Option<Object>);
+pub(crate) struct Session(Option<Object<Server>>);
 
 impl Session {
     pub fn finish(mut self) {
         self.0 = None;
+    }
+
+    fn connection(&self) -> &Object<Server> {
+        self.0.as_ref().expect("only `finish` and `drop` take the connection")
     }
 }
 
@@ -100,13 +124,22 @@ impl std::ops::Deref for Session {
     type Target = Client;
 
     fn deref(&self) -> &Client {
-        self.0.as_ref().expect("only `finish` and `drop` take the connection")
+        &self.connection().client
     }
 }
 
 impl Drop for Session {
+    /// Closing the socket would not stop a backend that waits. So the connection keeps its place in
+    /// the pool until its statement has ended.
     fn drop(&mut self) {
-        drop(self.0.take().map(Object::take));
+        let Some(connection) = self.0.take() else { return };
+        match (Object::pool(&connection), Handle::try_current()) {
+            (Some(pool), Ok(runtime)) => drop(runtime.spawn(async move {
+                pool.manager().end_statement(&connection).await;
+                drop(Object::take(connection));
+            })),
+            _ => drop(Object::take(connection)),
+        }
     }
 }
 

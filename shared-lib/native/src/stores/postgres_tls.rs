@@ -2,26 +2,26 @@
 
 use std::sync::Arc;
 
-use deadpool_postgres::{ConfigConnectImpl, Connect};
-use futures_util::future::BoxFuture;
 use rustls::{
     ClientConfig, DigitallySignedStruct, RootCertStore, SignatureScheme,
     client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier},
     crypto::{WebPkiSupportedAlgorithms, verify_tls12_signature, verify_tls13_signature},
     pki_types::{CertificateDer, ServerName, UnixTime, pem::PemObject},
 };
-use tokio::task::JoinHandle;
 use tokio_postgres::{
-    Client, Config,
+    CancelToken, Client, Config, Connection, Socket,
     config::{ChannelBinding, SslMode},
     error::SqlState,
+    tls::MakeTlsConnect,
 };
 use tokio_postgres_rustls::MakeRustlsConnect;
 
 use crate::{Error, Result};
 
+type TlsStream = <MakeRustlsConnect as MakeTlsConnect<Socket>>::Stream;
+
 pub struct Connector {
-    inner: ConfigConnectImpl<MakeRustlsConnect>,
+    tls: MakeRustlsConnect,
     first: SslMode,
     /// What to try if the server refuses the first attempt.
     fallback: Option<SslMode>,
@@ -50,31 +50,31 @@ impl Connector {
             tls.dangerous().with_custom_certificate_verifier(Arc::new(verifier))
         };
         let tls = MakeRustlsConnect::new(tls.with_no_client_auth());
-        Ok(Self { inner: ConfigConnectImpl { tls }, first, fallback })
+        Ok(Self { tls, first, fallback })
     }
-}
 
-impl Connect for Connector {
-    fn connect(
+    pub async fn connect(
         &self,
         config: &Config,
-    ) -> BoxFuture<'_, Result<(Client, JoinHandle<()>), tokio_postgres::Error>> {
-        let mut config = config.clone();
-        Box::pin(async move {
-            match (self.inner.connect(config.ssl_mode(self.first)).await, self.fallback) {
-                (Err(error), Some(fallback)) if may_be_about_tls(&error) => {
-                    // The second refusal often says only that TLS is required, and would hide the cause.
-                    self.inner.connect(config.ssl_mode(fallback)).await.map_err(|second| {
-                        if fallback == SslMode::Disable && may_be_about_tls(&second) {
-                            error
-                        } else {
-                            second
-                        }
-                    })
-                }
-                (connected, _) => connected,
+    ) -> Result<(Client, Connection<Socket, TlsStream>), tokio_postgres::Error> {
+        let connect = async |mode| config.clone().ssl_mode(mode).connect(self.tls.clone()).await;
+        match (connect(self.first).await, self.fallback) {
+            (Err(error), Some(fallback)) if may_be_about_tls(&error) => {
+                // The second refusal often says only that TLS is required, and would hide the cause.
+                connect(fallback).await.map_err(|second| {
+                    if fallback == SslMode::Disable && may_be_about_tls(&second) {
+                        error
+                    } else {
+                        second
+                    }
+                })
             }
-        })
+            (connected, _) => connected,
+        }
+    }
+
+    pub async fn cancel(&self, token: CancelToken) -> Result<(), tokio_postgres::Error> {
+        token.cancel_query(self.tls.clone()).await
     }
 }
 
