@@ -16,14 +16,13 @@ use super::{
     copy::{BloomCopy, MAX_READ_TIMEOUT, Read},
     invalidator::{Changes, Invalidator},
     missing::Missing,
+    sweep::{SWEEP_EVERY, Sweep, Sweeps},
     upkeep::{LocalCopy, Upkeep, fill_ratio},
 };
 use crate::{Background, Result};
 
-/// The least time between two feed reads of one replica, so under 200 a second.
+/// The least time between two of a replica's feed reads for checks, so under 200 a second.
 const MIN_READ_INTERVAL: Duration = Duration::from_micros(5100);
-/// With no checks waiting, the feed is still read this often, for the cache.
-const POLL_EVERY: Duration = Duration::from_millis(200);
 const READ_TIMEOUT: Duration = Duration::from_secs(5);
 const UPKEEP_EVERY: Duration = Duration::from_secs(1);
 /// While the copy is good, a save that may fill Redis is not tried again at once.
@@ -37,7 +36,7 @@ pub enum Job {
     Pages(u32, oneshot::Sender<Option<PagesReply>>),
 }
 
-/// Spaces out the feed reads of all of a replica's blooms.
+/// Spaces out the feed reads that checks ask for, over all of a replica's blooms.
 #[derive(Clone)]
 pub struct Pacer(Arc<Mutex<Instant>>);
 
@@ -69,6 +68,8 @@ pub struct Follower {
     waiting: Vec<(Vec<Check>, oneshot::Sender<Checked>)>,
     upkeep: Background<Result<Upkeep>>,
     last_read: Instant,
+    /// Whether `last_read` was a read of this copy, and not of one that it replaced.
+    has_read: bool,
     read_timeout: Duration,
 }
 
@@ -77,6 +78,7 @@ impl Follower {
         manager: BloomManager,
         invalidator: Arc<Invalidator>,
         pacer: Pacer,
+        sweeps: Sweeps,
         save_every: Duration,
     ) -> (mpsc::Sender<Job>, Background) {
         let (jobs, queue) = mpsc::channel(MAX_QUEUED_JOBS);
@@ -91,27 +93,49 @@ impl Follower {
             waiting: Vec::new(),
             upkeep: Background::spawn(async move { first.upkeep(None, save_every).await }),
             last_read: Instant::now(),
+            has_read: false,
             read_timeout: READ_TIMEOUT,
         };
-        (jobs, Background::spawn(follower.run(queue)))
+        (jobs, Background::spawn(follower.run(queue, sweeps)))
     }
 
-    async fn run(mut self, mut queue: mpsc::Receiver<Job>) {
-        let mut poll = Instant::now();
+    async fn run(mut self, mut queue: mpsc::Receiver<Job>, mut sweeps: Sweeps) {
         loop {
             tokio::select! {
                 Some(job) = queue.recv() => self.accept(job),
                 done = &mut self.upkeep.0 => self.after_upkeep(done.unwrap_or(Ok(Upkeep::Nothing))),
-                () = sleep_until(poll) => {}
+                Ok(()) = sweeps.changed() => {
+                    let sweep = sweeps.borrow_and_update().clone();
+                    self.after_sweep(sweep.as_deref()).await;
+                }
             }
-            if !self.waiting.is_empty() || poll <= Instant::now() {
+            if !self.waiting.is_empty() {
                 self.pacer.wait_for_turn().await;
                 for _ in 0..queue.len() {
                     queue.try_recv().into_iter().for_each(|job| self.accept(job));
                 }
                 self.read_and_answer().await;
-                poll = Instant::now() + POLL_EVERY;
             }
+        }
+    }
+
+    async fn after_sweep(&mut self, sweep: Option<&Sweep>) {
+        // Checks are keeping this copy up to date.
+        if self.has_read && self.last_read.elapsed() < SWEEP_EVERY / 2 {
+            return;
+        }
+        if let (Some(Sweep { from, to, quiet }), Ok(copy)) = (sweep, &mut self.copy)
+            && quiet.get(&self.manager.definition.id) == Some(&copy.state.signature)
+            // The sweep says nothing about commits before `from`, so the copy must hold those.
+            && self.has_read
+            && (copy.state.cursor == from.cursor || self.last_read >= from.before)
+        {
+            copy.state.cursor.clone_from(&to.cursor);
+            self.last_read = to.after;
+            self.invalidator.push(Changes::default(), to.after);
+            self.report(true);
+        } else {
+            self.read_and_answer().await;
         }
     }
 
@@ -145,8 +169,11 @@ impl Follower {
                 Err(error) => vec![(Presence::NotReady(error.to_string()), 0); checks.len()],
             }));
         }
+        self.report(read.is_ok() && self.copy.is_ok());
+    }
+
+    fn report(&self, ready: bool) {
         let labels = self.manager.definition.labels();
-        let ready = read.is_ok() && self.copy.is_ok();
         metrics::gauge!("weir_bloom_ready", &labels).set(u8::from(ready));
         metrics::gauge!("weir_feed_lag_seconds", &labels).set(self.last_read.elapsed());
     }
@@ -171,7 +198,7 @@ impl Follower {
             Err(_) => self.read_timeout.max(began.elapsed() * 2).min(MAX_READ_TIMEOUT),
         };
         match read {
-            Ok(Read::CaughtUp) => self.last_read = began,
+            Ok(Read::CaughtUp) => (self.last_read, self.has_read) = (began, true),
             Ok(Read::Stale(reason)) => {
                 self.set_not_ready(reason);
                 return Ok(());
@@ -217,7 +244,7 @@ impl Follower {
                 // The new cursor skips changes that the old one had not reached.
                 self.missing = Missing::default();
                 self.invalidator.push(Changes::Everything, self.last_read);
-                self.copy = Ok(copy);
+                (self.copy, self.has_read) = (Ok(copy), false);
             }
             (Ok(Upkeep::Save), Ok(copy)) => {
                 let copy = copy.clone();

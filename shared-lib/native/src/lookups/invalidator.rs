@@ -11,7 +11,8 @@ use weir_core::{digest::ShortDigest, lookups::document_key};
 use super::cache::Collection;
 use crate::Background;
 
-/// Beyond this many changed ids, it is cheaper to drop the whole collection.
+/// Beyond this many changed ids, it is cheaper to drop the whole collection. The triggers rely on
+/// this: they record only one more than this of a statement's changes.
 const MAX_IDS: usize = 20_000;
 /// The cache is bypassed when it may be further behind the table than this.
 const MAX_LAG: Duration = Duration::from_millis(900);

@@ -11,6 +11,7 @@ mod missing;
 mod preload;
 mod saved;
 mod source;
+mod sweep;
 mod upkeep;
 
 use std::time::Duration;
@@ -40,7 +41,8 @@ impl Lookups {
     /// Follows every bloom that is attached in these databases, now or later.
     pub fn new(redis: Redis, sources: Vec<Postgres>, feed_retention: Duration) -> Self {
         let directory = Directory::new(redis.clone(), feed_retention);
-        let watchers = sources.into_iter().enumerate().map(|(at, one)| directory.watch(at, one));
+        let watchers =
+            sources.into_iter().enumerate().flat_map(|(at, one)| directory.watch(at, one));
         Self { redis, _watchers: watchers.collect(), directory, clears: Clears::default() }
     }
 

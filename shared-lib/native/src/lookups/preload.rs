@@ -5,7 +5,10 @@
 use std::pin::pin;
 
 use futures_util::TryStreamExt;
-use tokio::{sync::mpsc, task::spawn_blocking};
+use tokio::{
+    sync::{Semaphore, mpsc},
+    task::spawn_blocking,
+};
 use tokio_postgres::Client;
 use weir_core::lookups::{
     IdKind,
@@ -26,7 +29,12 @@ const BINARY_COPY_HEADER_BYTES: usize = 19;
 /// A count of fields, and the one field's length.
 const BINARY_COPY_ROW_PREFIX_BYTES: usize = 6;
 
+/// A restart of Postgres makes every bloom stale at once. Their scans must leave it some CPU, and
+/// the feed some connections.
+static SCANS: Semaphore = Semaphore::const_new(3);
+
 pub async fn preload(definition: &Definition, progress: Progress<'_>) -> Result<BloomCopy> {
+    let _turn = SCANS.acquire().await;
     definition.upgrade_schema().await?;
     let table = definition.ids.table.as_str();
     let session = definition.source.session().await?;

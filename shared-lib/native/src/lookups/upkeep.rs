@@ -91,16 +91,16 @@ impl BloomManager {
         local: Option<LocalCopy>,
         save_every: Duration,
     ) -> Result<Upkeep> {
-        let signature = copy::signature(&self.definition).await?;
         let manifest = self.store.manifest().await?;
         let own =
             manifest.as_ref().filter(|m| local.is_some_and(|it| it.seed == m.state.layout.seed));
         let fresh = own.is_some_and(|m| now().abs_diff(m.saved) < save_every.as_micros() as u64);
         let seen = manifest.as_ref().map(|manifest| manifest.saved);
-        if own.is_none()
-            && let Some(copy) = self.load(manifest, &signature).await?
-        {
-            return Ok(Upkeep::Adopt(copy));
+        if own.is_none() {
+            let signature = copy::signature(&self.definition).await?;
+            if let Some(copy) = self.load(manifest, &signature).await? {
+                return Ok(Upkeep::Adopt(copy));
+            }
         }
         if local.is_some_and(|local| !local.outgrown) {
             return Ok(if fresh { Upkeep::Nothing } else { Upkeep::Save });
