@@ -5,6 +5,7 @@ mod bad_input;
 mod commands;
 mod deploy;
 mod faults;
+mod guest;
 mod idempotency;
 mod limits;
 mod lookups;

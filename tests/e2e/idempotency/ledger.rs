@@ -12,7 +12,7 @@ use weir_tests::{Postgres, Redis, Service, Setup, Stack, eventually, join_all, j
 
 use super::{order, rule};
 
-fn claim(store: Store, key: usize) -> Claim {
+pub fn claim(store: Store, key: usize) -> Claim {
     let key = Hasher::new("test").part(key.to_string()).finish();
     let (owner, note, minute) = (rand::random(), String::new(), 60 * SECOND);
     Claim {

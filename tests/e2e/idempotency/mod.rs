@@ -5,7 +5,7 @@ mod detached;
 mod endings;
 mod grpc;
 mod keys;
-mod ledger;
+pub mod ledger;
 mod meaning;
 mod messages;
 mod notes;

@@ -4,9 +4,11 @@ mod cache;
 mod columns;
 mod feed;
 mod fences;
+pub mod follower;
 mod guard;
 mod jobs;
 mod sharing;
+mod triggers;
 mod writes;
 
 use std::sync::Arc;
