@@ -21,11 +21,12 @@ pub const FEED: &[Migration] = &[
 const REFUSE_PUBLISHED: &str = include_str!("refuse_published.sql");
 
 /// The lock comes first, because even `if not exists` fails when two replicas race. The schema is
-/// looked for, because `if not exists` would need CREATE on the database.
+/// looked for, because `if not exists` would need CREATE on the database; and in the table, because
+/// the session's cache of names may be older than the lock.
 const PREPARE: &str = "\
 select pg_advisory_xact_lock(hashtext('weir.migrations'));
 do $prepare$ begin
-if to_regnamespace('weir') is null then create schema weir; end if;
+if not exists (select from pg_namespace where nspname = 'weir') then create schema weir; end if;
 end $prepare$;
 create table if not exists weir.migrations (
     name text primary key,
