@@ -6,7 +6,7 @@ mod endings;
 mod floods;
 mod grpc;
 mod keys;
-mod ledger;
+pub mod ledger;
 mod meaning;
 mod messages;
 mod notes;
