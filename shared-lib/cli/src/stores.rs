@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result};
 use weir::{
-    Name, Postgres, Redis,
+    DurableStore, Name, Postgres, Redis,
     idempotency::{AnswerKeys, Idempotency},
 };
 
@@ -17,7 +17,7 @@ pub struct RedisArgs {
 
 #[derive(clap::Args)]
 pub struct PostgresArgs {
-    /// The database for the ledger, and for guarded tables.
+    /// The database for the ledger, the device registry, overrides and guarded tables.
     #[arg(long, env = "WEIR_POSTGRES", value_name = "URL", hide_env_values = true)]
     postgres: Option<String>,
 }
@@ -48,6 +48,21 @@ pub struct Scope {
     pub namespace: Name,
     #[command(flatten)]
     pub redis: RedisArgs,
+}
+
+/// A namespace in Redis, and the database that keeps its devices and overrides.
+#[derive(clap::Args)]
+pub struct DurableScope {
+    #[command(flatten)]
+    pub scope: Scope,
+    #[command(flatten)]
+    postgres: PostgresArgs,
+}
+
+impl DurableScope {
+    pub fn store(&self) -> Result<Option<DurableStore>> {
+        Ok(self.postgres.open()?.map(DurableStore::new))
+    }
 }
 
 impl RedisArgs {

@@ -5,6 +5,7 @@
 
 mod background;
 mod batcher;
+mod durable;
 mod error;
 mod grouped;
 pub mod idempotency;
@@ -12,9 +13,12 @@ pub mod limits;
 pub mod lookups;
 pub mod registry;
 mod stores;
+mod syncer;
 
 pub use background::Background;
+pub use durable::DurableStore;
 pub use error::{Error, Result};
 pub use stores::{Postgres, Redis};
+pub use syncer::Syncer;
 pub use tokio_postgres;
 pub use weir_core::config::Name;

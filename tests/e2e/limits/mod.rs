@@ -1,6 +1,7 @@
 //! A limit is never exceeded, and a refused request is charged to none.
 
 mod arithmetic;
+pub mod durable;
 mod exactness;
 mod local;
 mod operator;

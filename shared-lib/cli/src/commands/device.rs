@@ -10,7 +10,7 @@ use weir_core::tags::registry::Find;
 use crate::{
     files::{pair, read_text},
     output::Output,
-    stores::Scope,
+    stores::DurableScope,
 };
 
 #[derive(clap::Subcommand)]
@@ -22,7 +22,7 @@ pub enum Command {
         #[arg(long)]
         client: bool,
         #[command(flatten)]
-        scope: Scope,
+        scope: DurableScope,
     },
     /// Register or change a device, in one atomic step.
     Set {
@@ -40,32 +40,30 @@ pub enum Command {
         #[arg(long, value_name = "CLIENT")]
         unbind: Vec<String>,
         #[command(flatten)]
-        scope: Scope,
+        scope: DurableScope,
     },
     /// Remove a device and its bindings.
     Delete {
         device: String,
         #[command(flatten)]
-        scope: Scope,
+        scope: DurableScope,
     },
     /// Register devices from a CSV file with the columns `device`, `client`, and a tag group each.
     Import {
         /// Or `-` for standard input.
         file: PathBuf,
         #[command(flatten)]
-        scope: Scope,
+        scope: DurableScope,
     },
 }
 
 pub async fn run(command: Command, output: Output) -> Result<()> {
     match command {
         Command::Show { id, client, scope } => {
-            show(
-                &registry(scope)?,
-                if client { Find::Client(id) } else { Find::Device(id) },
-                output,
-            )
-            .await
+            let registry = registry(scope)?;
+            // If this fails, the answer comes from whichever store can give it.
+            _ = registry.sync().await;
+            show(&registry, if client { Find::Client(id) } else { Find::Device(id) }, output).await
         }
         Command::Set { device, tags, unset, bind, unbind, scope } => {
             let (registry, mut change) = (registry(scope)?, Change::to(&device)?);
@@ -91,8 +89,9 @@ pub async fn run(command: Command, output: Output) -> Result<()> {
     }
 }
 
-fn registry(scope: Scope) -> Result<Registry> {
-    Ok(Registry::new(scope.redis.open()?, scope.namespace))
+fn registry(stores: DurableScope) -> Result<Registry> {
+    let (store, scope) = (stores.store()?, stores.scope);
+    Ok(Registry::new(scope.redis.open()?, scope.namespace).with_store(store))
 }
 
 async fn show(registry: &Registry, query: Find, output: Output) -> Result<()> {

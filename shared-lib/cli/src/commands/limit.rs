@@ -11,13 +11,13 @@ use weir_core::{
 use crate::{
     files::pair,
     output::{Output, format_duration, format_epoch, print, print_json},
-    stores::Scope,
+    stores::{DurableScope, Scope},
 };
 
 #[derive(clap::Subcommand)]
 pub enum Command {
     /// List the limits that traffic has been charged to, and the overrides.
-    List(Scope),
+    List(DurableScope),
     /// Show what one device, product or tenant has left.
     Show(Target),
     /// Give one device, product or tenant another quota, for a time.
@@ -55,12 +55,12 @@ pub struct Target {
     #[arg(long)]
     issuer: Option<String>,
     #[command(flatten)]
-    scope: Scope,
+    scope: DurableScope,
 }
 
 pub async fn run(command: Command, output: Output) -> Result<()> {
     let (operator, counter) = match command {
-        Command::List(scope) => return list(&operator(scope)?, output).await,
+        Command::List(scope) => return list(&durable_operator(scope)?, output).await,
         Command::Show(target) => target.find().await?,
         Command::Reset(target) => {
             let (operator, counter) = target.find().await?;
@@ -97,9 +97,15 @@ pub fn operator(scope: Scope) -> Result<Operator> {
     Ok(Operator::new(scope.redis.open()?, scope.namespace))
 }
 
+fn durable_operator(stores: DurableScope) -> Result<Operator> {
+    let store = stores.store()?;
+    Ok(operator(stores.scope)?.with_store(store))
+}
+
 impl Target {
     async fn find(self) -> Result<(Operator, Counter)> {
-        let (operator, subject) = (operator(self.scope)?, self.subject.into_iter().collect());
+        let (operator, subject) =
+            (durable_operator(self.scope)?, self.subject.into_iter().collect());
         let counter = operator.counter(&self.limit, subject, self.issuer.as_deref()).await?;
         Ok((operator, counter))
     }

@@ -22,6 +22,12 @@ use super::{
     problem::{Body, Path, Problem},
 };
 
+impl Service {
+    pub(super) fn registry(&self, namespace: Name) -> Registry {
+        Registry::new(self.redis.clone(), namespace).with_store(self.durable.clone())
+    }
+}
+
 pub fn routes() -> Router<Arc<Service>> {
     Router::new()
         .route(
@@ -52,8 +58,7 @@ async fn show(
     _: Admin,
     Path((namespace, device)): Path<(Name, String)>,
 ) -> Result<Json<Entry>, Problem> {
-    let found =
-        Registry::new(service.redis.clone(), namespace).find(&[Find::Device(device)]).await?;
+    let found = service.registry(namespace).find(&[Find::Device(device)]).await?;
     found
         .into_iter()
         .flatten()
@@ -77,7 +82,7 @@ async fn change(
     }
     body.bind.iter().try_for_each(|client| change.bind(client))?;
     body.unbind.iter().try_for_each(|client| change.unbind(client))?;
-    Registry::new(service.redis.clone(), namespace).apply([change]).await?;
+    service.registry(namespace).apply([change]).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
@@ -86,7 +91,7 @@ async fn delete(
     _: Admin,
     Path((namespace, device)): Path<(Name, String)>,
 ) -> Result<StatusCode, Problem> {
-    Registry::new(service.redis.clone(), namespace).apply([Change::to(&device)?.delete()]).await?;
+    service.registry(namespace).apply([Change::to(&device)?.delete()]).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 

@@ -9,7 +9,7 @@ use axum::{Router, extract::State, routing::post};
 use bytes::Bytes;
 use futures_util::future::join_all;
 use http::{HeaderMap, StatusCode, header::CONTENT_TYPE};
-use weir::{Name, Result, registry::Registry};
+use weir::{Name, Result};
 use weir_core::{
     idempotency::{Claim, Settle},
     limits::Charges,
@@ -54,12 +54,8 @@ pub fn routes() -> Router<Arc<Service>> {
             join_all(runs).await.into_iter().map(Ok).collect()
         }),
         route(|b: Batch<Find>| async move {
-            match Registry::new(b.service.redis.clone(), b.namespace).find(&b.operations).await {
-                Ok(found) => {
-                    found.into_iter().map(|entry| Ok(entry.map(|entry| entry.device))).collect()
-                }
-                Err(error) => vec![Err(error); b.operations.len()],
-            }
+            let found = b.service.registry(b.namespace).find_each(&b.operations).await;
+            found.into_iter().map(|found| Ok(found?.map(|entry| entry.device))).collect()
         }),
     ]
     .into_iter()

@@ -18,11 +18,8 @@ use tokio::{
 };
 use tracing_subscriber::EnvFilter;
 use weir::{
-    Name, Redis,
-    idempotency::Idempotency,
-    limits::Limiter,
-    lookups::Lookups,
-    registry::{EventWorker, Registry},
+    DurableStore, Name, Redis, Syncer, idempotency::Idempotency, limits::Limiter, lookups::Lookups,
+    registry::EventWorker,
 };
 use weir_core::{config::Span, wire};
 
@@ -67,6 +64,7 @@ pub struct Service {
     limiter: Limiter,
     /// The registry's connection.
     redis: Redis,
+    durable: Option<DurableStore>,
     idempotency: Idempotency,
     lookups: Lookups,
 }
@@ -86,6 +84,7 @@ pub async fn run(args: Args) -> Result<()> {
     let sources = args.sources.open(&args.ledger.postgres)?.into_iter().map(|(_, source)| source);
     let service = Arc::new(Service {
         access,
+        durable: postgres.clone().map(DurableStore::new),
         health: Health::new(redis.clone(), postgres)?,
         limiter: Limiter::new(redis.clone()),
         idempotency: args.ledger.open(redis.separate())?,
@@ -94,7 +93,8 @@ pub async fn run(args: Args) -> Result<()> {
     });
     // This also makes the ledger's tables, as soon as Postgres answers.
     let _pruning = service.idempotency.keep_pruning();
-    let worker = |namespace| EventWorker::start(Registry::new(service.redis.clone(), namespace));
+    let _syncer = service.durable.clone().map(|store| Syncer::start(redis.separate(), store));
+    let worker = |namespace| EventWorker::start(service.registry(namespace));
     let _workers: Vec<_> = args.events.into_iter().map(worker).collect();
 
     let routes = Router::new()

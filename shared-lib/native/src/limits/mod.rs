@@ -2,12 +2,15 @@
 
 mod activity;
 mod operator;
+mod overrides;
 mod script;
 
 use std::{sync::Arc, time::Duration};
 
 pub use activity::{KeyTraffic, KnownLimit};
-pub use operator::{Counter, Operator, Override};
+pub use operator::{Counter, Operator};
+pub use overrides::Override;
+pub(crate) use overrides::{OVERRIDES, Overrides};
 use weir_core::{
     Micros,
     limits::{Charge, Charges, Verdict, admits},

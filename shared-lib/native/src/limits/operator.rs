@@ -2,27 +2,18 @@
 
 use std::{collections::BTreeMap, time::Duration};
 
-use serde::{Deserialize, Serialize};
 use weir_core::{
-    Micros,
     limits::{Charge, Quota, Shard, Verdict, counter_key},
     tags::{describe, mask},
 };
 
-use super::{KeyTraffic, KnownLimit, activity, script};
-use crate::{
-    Error, Name, Redis, Result,
-    stores::{
-        now,
-        redis::{script, to_json},
-    },
-};
-
-script!(OVERRIDE, "override.lua");
+use super::{KeyTraffic, KnownLimit, Override, Overrides, activity, script};
+use crate::{DurableStore, Error, Name, Redis, Result};
 
 pub struct Operator {
     redis: Redis,
     namespace: Name,
+    overrides: Overrides,
 }
 
 /// One limit's counter for one device, product or tenant.
@@ -30,15 +21,6 @@ pub struct Counter {
     charge: Charge,
     /// For display, with secret values masked.
     subject: BTreeMap<String, String>,
-}
-
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Override {
-    pub limit: String,
-    pub subject: BTreeMap<String, String>,
-    pub quota: Quota,
-    pub expires: Micros,
-    key: String,
 }
 
 impl Counter {
@@ -50,7 +32,14 @@ impl Counter {
 
 impl Operator {
     pub fn new(redis: Redis, namespace: Name) -> Self {
-        Self { redis, namespace }
+        Self { overrides: Overrides::new(redis.clone(), namespace.clone()), redis, namespace }
+    }
+
+    /// With a store, an override is in Postgres by the time that it is set or reset.
+    #[must_use]
+    pub fn with_store(mut self, store: Option<DurableStore>) -> Self {
+        self.overrides.list.store = store;
+        self
     }
 
     /// Rules live in the filter JSON, so these are the ones that traffic has shown.
@@ -117,50 +106,28 @@ impl Operator {
     }
 
     pub async fn overrides(&self) -> Result<Vec<Override>> {
-        let all: Vec<Override> = self.redis.json_values(&self.list_key()).await?;
-        let (mut live, expired): (Vec<_>, Vec<_>) =
-            all.into_iter().partition(|o| o.expires > now());
-        for gone in expired {
-            self.redis.run::<()>(redis::cmd("HDEL").arg(self.list_key()).arg(gone.key)).await?;
-        }
+        let mut live = self.overrides.all().await?;
         live.sort_by_key(|found| found.expires);
         Ok(live)
     }
 
     /// What the counter has used stays used.
     pub async fn set(&self, counter: &Counter, quota: Quota, ttl: Duration) -> Result<()> {
-        let (key, ttl) = (self.key_of(counter), ttl.as_micros() as Micros);
-        let mut packed = Vec::new();
-        script::pack_quota(&quota, &mut packed);
-        self.redis
-            .eval::<()>(&OVERRIDE, &[self.overrides_key_of(counter)], (&key, packed, ttl))
-            .await?;
-
+        let key = self.key_of(counter);
+        let expires = self.overrides.expiry(&key, ttl).await?;
         let (limit, subject) = (counter.charge.limit.clone(), counter.subject.clone());
-        let listed = Override { limit, subject, quota, expires: now() + ttl, key };
-        let list = self.list_key();
-        self.redis.run(redis::cmd("HSET").arg(list).arg(&listed.key).arg(to_json(&listed))).await
+        let listed = Override { limit, subject, quota, expires, key };
+        self.overrides.put(&listed.key, Some(&listed)).await
     }
 
     /// Removes the counter's override and gives it its whole quota back.
     pub async fn reset(&self, counter: &Counter) -> Result<()> {
         let key = self.key_of(counter);
-        self.redis
-            .run_all::<()>(redis::pipe().hdel(self.overrides_key_of(counter), &key).del(&key))
-            .await?;
-        self.redis.run(redis::cmd("HDEL").arg(self.list_key()).arg(key)).await
+        self.overrides.put(&key, None).await?;
+        self.redis.run(redis::cmd("DEL").arg(key)).await
     }
 
     fn key_of(&self, counter: &Counter) -> String {
         script::counter_key(&self.namespace, &counter.charge)
-    }
-
-    fn overrides_key_of(&self, counter: &Counter) -> String {
-        script::overrides_key(&self.redis, &self.namespace, script::shard(&counter.charge))
-    }
-
-    /// Overrides are stored packed, with their shards. This hash lists them all as JSON.
-    fn list_key(&self) -> String {
-        format!("weir:{{{}}}:override-list", self.namespace)
     }
 }

@@ -1,15 +1,17 @@
 -- Applies changes to devices, each one whole or not at all.
 --
--- KEYS[1]  the hash of devices: id -> JSON { tags, clients, online, session, order }
--- KEYS[2]  the hash of clients: id -> device id
--- ARGV[1]  a JSON list of { device, delete, set, unset, bind, unbind, event }
--- ARGV[2]  the maximum number of tags, and of clients, for one device
+-- ARGV[1]  JSON: { max_size, changes }. `max_size` bounds one device's tags, and its clients. Each
+--          change is { device, delete, set, unset, bind, unbind, event }
+-- ARGV[2]  the fence, if this is a replay
 --
+-- A device is stored as JSON: { tags, clients, online, session, order }.
 -- `clients` maps each client to whether an event bound it. Such a binding ends when the device
 -- comes online through another client, so ever-new client ids do not pile up.
 --
 -- Returns the indexes, from 0, of the changes that were refused for being too large.
-local devices, clients, max_size = KEYS[1], KEYS[2], tonumber(ARGV[2])
+if ARGV[2] and ARGV[2] ~= fence() then return fenced_off() end
+local devices, clients, given = KEYS[2], KEYS[3], cjson.decode(ARGV[1])
+local max_size, written = given.max_size, {}
 
 local function load(id)
   local stored = redis.call('HGET', devices, id)
@@ -46,12 +48,13 @@ local function bind(client, id)
     local other = load(previous)
     other.clients[client] = nil
     redis.call('HSET', devices, previous, cjson.encode(other))
+    written[#written + 1] = previous
   end
   redis.call('HSET', clients, client, id)
 end
 
-local refused = {}
-for index, change in ipairs(cjson.decode(ARGV[1])) do
+local accepted, refused = {}, {}
+for index, change in ipairs(given.changes) do
   local device, before = load(change.device), {}
   for client in pairs(device.clients) do before[client] = true end
 
@@ -66,7 +69,14 @@ for index, change in ipairs(cjson.decode(ARGV[1])) do
     refused[#refused + 1] = index - 1
   else
     for client in pairs(before) do
-      if device.clients[client] == nil then redis.call('HDEL', clients, client) end
+      if device.clients[client] == nil and redis.call('HGET', clients, client) == change.device then
+        redis.call('HDEL', clients, client)
+      end
+    end
+    -- A restore may have given one of the device's clients to another, so a replay binds it anew.
+    for _, client in ipairs(change.bind) do before[client] = nil end
+    if change.event and change.event.client and ARGV[2] and device.order == change.event.order then
+      before[change.event.client] = nil
     end
     for client in pairs(device.clients) do
       if not before[client] then bind(client, change.device) end
@@ -76,6 +86,8 @@ for index, change in ipairs(cjson.decode(ARGV[1])) do
     else
       redis.call('HSET', devices, change.device, cjson.encode(device))
     end
+    accepted[#accepted + 1], written[#written + 1] = change, change.device
   end
 end
+journal(written, not ARGV[2] and cjson.encode({ max_size = max_size, changes = accepted }))
 return refused

@@ -77,7 +77,7 @@ impl EventWorker {
                 Err(error) => bad.push((event, error.to_string())),
             }
         }
-        for index in self.registry.try_apply(&changes).await? {
+        for index in self.registry.apply_events(&changes).await? {
             bad.extend(good.get(index).zip(changes.get(index)).map(|(&e, c)| (e, too_large(c))));
         }
 

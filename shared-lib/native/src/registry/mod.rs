@@ -4,7 +4,7 @@ mod change;
 mod events;
 mod import;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 
 pub use change::Change;
 pub use events::EventWorker;
@@ -13,12 +13,19 @@ use serde::Deserialize;
 use weir_core::tags::registry::{Device, Find, MAX_GROUPS};
 
 use crate::{
-    Error, Name, Redis, Result,
-    stores::redis::{script, to_json},
+    DurableStore, Error, Name, Redis, Result,
+    durable::{Collection, Kind, Record, collection_script},
 };
 
-script!(FIND, "find.lua");
-script!(CHANGE, "change.lua");
+collection_script!(FIND, "find.lua");
+collection_script!(CHANGE, "change.lua");
+
+pub(crate) static DEVICES: Kind = Kind {
+    name: "devices",
+    tag_suffix: ".registry",
+    keys: &["journal", "devices", "clients"],
+    change: &CHANGE,
+};
 
 /// Small enough that a call never delays a limit in Redis by more than a few milliseconds.
 const CHANGES_PER_CALL: usize = 250;
@@ -27,6 +34,7 @@ const CHANGES_PER_CALL: usize = 250;
 pub struct Registry {
     redis: Redis,
     namespace: Name,
+    devices: Collection,
 }
 
 #[derive(Deserialize)]
@@ -45,25 +53,72 @@ pub struct Entry {
     pub clients: Vec<String>,
 }
 
+impl Entry {
+    fn parse(id: String, json: &str) -> Result<Self> {
+        let Stored { tags, clients, online } = serde_json::from_str(json)
+            .map_err(|_| Error::Redis("a device's record is garbled".to_owned()))?;
+        Ok(Self { device: Device { id, tags, online }, clients: clients.into_keys().collect() })
+    }
+}
+
+/// A device's id and JSON.
+type Found = Option<(String, String)>;
+
 impl Registry {
     pub fn new(redis: Redis, namespace: Name) -> Self {
-        Self { redis, namespace }
+        Self { devices: Collection::new(&DEVICES, redis.clone(), &namespace), redis, namespace }
+    }
+
+    /// With a store, a change is in Postgres by the time that it is applied, and Postgres answers
+    /// while Redis is being restored.
+    #[must_use]
+    pub fn with_store(mut self, store: Option<DurableStore>) -> Self {
+        self.devices.store = store;
+        self
+    }
+
+    /// Restores Redis and saves its changes, as a [`Syncer`](crate::Syncer) does by itself.
+    pub async fn sync(&self) -> Result<()> {
+        self.devices.sync().await
     }
 
     pub async fn find(&self, queries: &[Find]) -> Result<Vec<Option<Entry>>> {
+        self.find_each(queries).await.into_iter().collect()
+    }
+
+    /// As [`Self::find`], but a query that cannot be answered fails no other.
+    pub async fn find_each(&self, queries: &[Find]) -> Vec<Result<Option<Entry>>> {
         let by = |find: &Find| if matches!(find, Find::Client(_)) { "client" } else { "device" };
         let pairs: Vec<_> = queries.iter().map(|find| (by(find), find.id())).collect();
-        let found: Vec<Option<(String, String)>> =
-            self.redis.eval(&FIND, &self.keys(), pairs).await?;
-        let entry = |(id, json): (String, String)| {
-            let Stored { tags, clients, online } = serde_json::from_str(&json)
-                .map_err(|_| Error::Redis("a device's record is garbled".to_owned()))?;
-            Ok(Entry {
-                device: Device { id, tags, online },
-                clients: clients.into_keys().collect(),
-            })
+        let found = match self.devices.read::<(bool, Vec<Found>)>(&FIND, pairs).await {
+            Ok((false, found)) if self.devices.store.is_some() => self.verify(queries, found).await,
+            Ok((_, found)) => found.into_iter().map(Ok).collect(),
+            Err(error) => vec![Err(error); queries.len()],
         };
-        found.into_iter().map(|found| found.map(entry).transpose()).collect()
+        let entry = |found: Found| found.map(|(id, json)| Entry::parse(id, &json)).transpose();
+        found.into_iter().map(|found| found.and_then(entry)).collect()
+    }
+
+    /// Redis may be empty or old, so its answer stands only for a device that Postgres never had.
+    async fn verify(&self, queries: &[Find], in_redis: Vec<Found>) -> Vec<Result<Found>> {
+        let (clients, devices): (Vec<_>, Vec<_>) =
+            queries.iter().partition(|find| matches!(find, Find::Client(_)));
+        let ids = in_redis.iter().flatten().map(|(id, _)| id.as_str());
+        let ids = ids.chain(devices.into_iter().map(Find::id)).collect();
+        let saved = match self.devices.saved(ids, clients.into_iter().map(Find::id).collect()).await
+        {
+            Ok(saved) => by_query(saved),
+            // With Postgres down too, an old record is better than none. Nothing is called unknown.
+            Err(error) => {
+                let keep = |found: Found| found.map(Some).ok_or_else(|| error.clone());
+                return in_redis.into_iter().map(keep).collect();
+            }
+        };
+        let answer = |(query, in_redis): (&Find, Found)| match saved.get(query) {
+            Some(found) => Ok(found.clone()),
+            None => Ok(in_redis.filter(|(id, _)| !saved.contains_key(&Find::Device(id.clone())))),
+        };
+        queries.iter().zip(in_redis).map(answer).collect()
     }
 
     /// Each change is atomic. One that would make a device too large is an error, and the others
@@ -75,24 +130,45 @@ impl Registry {
             if chunk.is_empty() {
                 return refused.map_or(Ok(applied), Err);
             }
-            let first = self.try_apply(&chunk).await?.first().and_then(|&index| chunk.get(index));
+            let indexes: Vec<usize> = self.devices.change(&script_argument(&chunk)).await?;
+            let first = indexes.first().and_then(|&index| chunk.get(index));
             refused = refused.or(first.map(|change| Error::invalid(too_large(change))));
             applied += chunk.len();
         }
     }
 
-    /// Returns the indexes of the changes that were refused.
-    async fn try_apply(&self, changes: &[Change]) -> Result<Vec<usize>> {
-        self.redis.eval(&CHANGE, &self.keys(), (to_json(&changes), MAX_GROUPS)).await
-    }
-
-    fn keys(&self) -> [String; 2] {
-        [self.key("devices"), self.key("clients")]
+    /// Returns the indexes of the changes that were refused. Presence goes on while Postgres is
+    /// down, and is saved later.
+    async fn apply_events(&self, changes: &[Change]) -> Result<Vec<usize>> {
+        let changes = script_argument(changes);
+        match self.devices.change(&changes).await {
+            Err(Error::Redis(cause)) => Err(Error::Redis(cause)),
+            Err(_) => self.devices.change_in_redis(&changes).await,
+            refused => refused,
+        }
     }
 
     fn key(&self, name: &str) -> String {
-        format!("weir:{{{}.registry}}:{name}", self.namespace)
+        DEVICES.key(&self.namespace, name)
     }
+}
+
+fn script_argument(changes: &[Change]) -> String {
+    serde_json::json!({ "max_size": MAX_GROUPS, "changes": changes }).to_string()
+}
+
+/// Each record under its own id, and under each of its clients.
+fn by_query(records: Vec<Record>) -> HashMap<Find, Found> {
+    let mut answers = HashMap::new();
+    for (id, json) in records {
+        let stored = json.as_deref().and_then(|json| serde_json::from_str::<Stored>(json).ok());
+        let found = json.map(|json| (id.clone(), json));
+        for client in stored.into_iter().flat_map(|stored| stored.clients.into_keys()) {
+            answers.insert(Find::Client(client), found.clone());
+        }
+        answers.insert(Find::Device(id), found);
+    }
+    answers
 }
 
 fn too_large(change: &Change) -> String {

@@ -170,3 +170,43 @@ async fn shard_by_spreads_a_fleet_over_the_cluster_and_limits_stay_exact() {
     flood(DEVICES..2 * DEVICES).await;
     assert_eq!(stack.app.runs(), 3 * DEVICES + 10);
 }
+
+#[tokio::test]
+async fn devices_and_sharded_overrides_come_back_to_each_emptied_node() {
+    use crate::limits::durable::{show_the_limit, until_quota_is};
+
+    let cluster = Cluster::start().await;
+    let limit =
+        json!({ "name": "device", "per": ["device"], "window": { "max": 5000, "period": "1h" } });
+    let filter = json!({ "shard_by": "device", "limits": [limit], "limit_headers": "ietf" });
+    let stack = cluster.stack(Setup::new(filter)).await;
+    show_the_limit(&stack).await;
+    let devices = ["d1", "d2", "d3", "d4", "d5", "d6"];
+    for device in devices {
+        stack.weir(&format!("limit set device device={device} --max 6000")).await;
+    }
+    // As release 0.1.0 stores a device, in namespaces that only a scan of every node finds.
+    let keys =
+        ["a", "b", "c", "d", "e", "f"].map(|name| format!("weir:{{{name}.registry}}:devices"));
+    let nodes_that_take = async |command: &[&str]| {
+        let replies = join_all(cluster.primaries.iter().map(|node| node.redis.try_run(command)));
+        replies.await.into_iter().filter(|reply| matches!(reply, Ok(1_u8))).count()
+    };
+    for key in &keys {
+        assert_eq!(nodes_that_take(&["HSET", key, "d1", r#"{"tags":{},"clients":{}}"#]).await, 1);
+    }
+    let saved = "select count(*) from weir.records where id = 'd1'";
+    eventually("they are saved", async || stack.postgres().number(saved).await == 6).await;
+
+    for node in &cluster.primaries {
+        node.redis.run::<()>(&["FLUSHALL"]).await;
+        for device in devices {
+            until_quota_is(&stack, device, 6000).await;
+        }
+        for key in &keys {
+            eventually("it is back", async || nodes_that_take(&["HEXISTS", key, "d1"]).await == 1)
+                .await;
+        }
+        assert_eq!(node.redis.run::<Vec<redis::Value>>(&["ACL", "LOG"]).await, []);
+    }
+}

@@ -46,6 +46,9 @@ pub async fn run(args: &Args, output: Output) -> Result<()> {
         }
     }
     let redis = args.redis.as_ref().map(RedisArgs::open).transpose()?;
+    if let (Some(redis), None) = (&redis, args.postgres.open()?) {
+        stores::check_persistence(redis, &mut report).await;
+    }
     stores::check(redis, args.sources.open(&args.postgres)?, &configs, &mut report).await;
 
     output.table(&report.0, "")?;

@@ -19,6 +19,20 @@ async fn with_timeout<T>(work: impl Future<Output = weir::Result<T>>) -> anyhow:
     Ok(tokio::time::timeout(TIMEOUT, work).await??)
 }
 
+/// For a deployment with no Postgres. A Redis that does not answer is left to [`check`].
+pub async fn check_persistence(redis: &Redis, report: &mut Report) {
+    match with_timeout(redis.persists()).await {
+        Ok(true) => report.add(Level::Ok, "persistence", "Redis keeps its data on disk"),
+        Ok(false) => report.add(
+            Level::Warning,
+            "persistence",
+            "Redis does not persist, so a restart loses the device registry and overrides; give \
+             the service `--postgres`, or set `appendonly yes`",
+        ),
+        Err(_) => {}
+    }
+}
+
 pub async fn check(
     redis: Option<Redis>,
     databases: Vec<(String, Postgres)>,
