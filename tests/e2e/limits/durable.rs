@@ -227,6 +227,20 @@ async fn a_lost_hash_is_restored_and_an_older_postgres_overwrites_nothing() {
 }
 
 #[tokio::test]
+async fn a_command_given_the_wrong_database_empties_no_registry() {
+    let stores = Stores::start().await;
+    stores.durable().apply([device(1, "a")]).await.unwrap();
+    stores.redis.run::<()>(&["FLUSHALL"]).await;
+    stores.postgres.run("create database other").await;
+    let other = DurableStore::new(weir::Postgres::new(&stores.postgres.url_of("other")).unwrap());
+    stores.redis_only().with_store(Some(other)).apply([device(2, "b")]).await.unwrap();
+
+    let _replica = stores.replica().await;
+    stores.until_redis_has("c1", json!({ "line": "a" })).await;
+    stores.until_saved("value is not null", 2).await;
+}
+
+#[tokio::test]
 async fn no_device_is_unknown_and_no_change_is_lost_while_redis_is_emptied_again_and_again() {
     const FLEET: usize = 3000;
     let stores = Stores::start().await;

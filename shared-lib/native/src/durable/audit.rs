@@ -3,7 +3,10 @@
 
 use std::collections::BTreeSet;
 
-use super::{Collection, DurableStore, PAGE, Record, copy::Fence};
+use super::{
+    Collection, DurableStore, PAGE, Record,
+    copy::{Fence, Version},
+};
 use crate::Result;
 
 /// Two walks, since each store may hold ids that the other lacks.
@@ -27,9 +30,9 @@ impl Audit {
     pub async fn step(&mut self, collection: &Collection, store: &DurableStore) -> Result<()> {
         let Collection { name, copy, .. } = collection;
         // Redis is marked before Postgres commits, so in this order a sound copy is never behind.
-        let saved_version = store.version(name).await?;
-        let status = copy.status().await?;
-        if status.fence.version() < saved_version || saved_version == 0 {
+        let Version { origin, number: saved_version } = store.version(name).await?;
+        let copied_version = copy.status().await?.fence.version(origin).number;
+        if copied_version < saved_version || saved_version == 0 {
             return collection.save(&[]).await;
         }
 
@@ -46,7 +49,9 @@ impl Audit {
         if !differing.is_empty() {
             // A difference that no change in between explains seldom comes alone.
             let after = copy.status().await?;
-            if !after.has_unsaved && after.fence.version() == saved_version && !self.is_urgent() {
+            let is_quiet =
+                !after.has_unsaved && after.fence.version(origin).number == saved_version;
+            if is_quiet && !self.is_urgent() {
                 self.urgent_laps = [2; 2];
             }
             collection.save(&Vec::from_iter(differing)).await?;

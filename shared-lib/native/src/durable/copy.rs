@@ -30,6 +30,13 @@ pub struct Status {
 #[derive(Default)]
 pub struct Fence(String);
 
+/// One state of a collection. Only the numbers of one origin, or database, can be compared.
+#[derive(Clone, Copy, Default)]
+pub struct Version {
+    pub origin: i64,
+    pub number: i64,
+}
+
 /// A place in the journal: a stream id as one number.
 #[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Position(pub i64);
@@ -49,9 +56,11 @@ pub struct JournalEntry {
 }
 
 impl Fence {
-    /// 0 for a copy that has no mark.
-    pub fn version(&self) -> i64 {
-        self.0.split(' ').next().and_then(|version| version.parse().ok()).unwrap_or(0)
+    /// The version that the copy has from this origin, or version 0.
+    pub fn version(&self, origin: i64) -> Version {
+        let own = self.0.strip_prefix(&format!("{origin}:"));
+        let number = own.and_then(|own| own.split(' ').next()?.parse().ok());
+        Version { origin, number: number.unwrap_or(0) }
     }
 
     /// `None` if the server does not tell.
@@ -61,6 +70,12 @@ impl Fence {
 
     pub fn caused(error: &Error) -> bool {
         matches!(error, Error::Redis(message) if message.contains("FENCED"))
+    }
+}
+
+impl Version {
+    fn text(self) -> String {
+        format!("{}:{}", self.origin, self.number)
     }
 }
 
@@ -93,24 +108,24 @@ impl RedisCopy {
         Ok(Status { fence: Fence(fence), is_verified, has_unsaved: unsaved > 0 })
     }
 
-    pub async fn mark(&self, fence: &Fence, version: i64) -> Result<Fence> {
-        self.step("mark", fence, (version, "")).await.map(Fence)
+    pub async fn mark(&self, fence: &Fence, version: Version) -> Result<Fence> {
+        self.step("mark", fence, (version.text(), "")).await.map(Fence)
     }
 
     /// The copy keeps its old version, so a restore that is cut short begins again.
-    pub async fn begin_restore(&self, fence: &Fence) -> Result<Fence> {
-        self.step("mark", fence, (fence.version(), rand::random::<u64>())).await.map(Fence)
+    pub async fn begin_restore(&self, fence: &Fence, old: Version) -> Result<Fence> {
+        self.step("mark", fence, (old.text(), rand::random::<u64>())).await.map(Fence)
     }
 
     /// `None` if there is more to replay.
     pub async fn end_restore(
         &self,
         fence: &Fence,
-        version: i64,
+        version: Version,
         replayed_until: Position,
     ) -> Result<Option<Fence>> {
         let fence: Option<String> =
-            self.step("mark", fence, (version, "", replayed_until.id())).await?;
+            self.step("mark", fence, (version.text(), "", replayed_until.id())).await?;
         Ok(fence.map(Fence))
     }
 

@@ -4,8 +4,8 @@
 -- KEYS[2]  the hash of records: id -> JSON
 -- KEYS[3]  for devices, the hash of clients: id -> device id
 --
--- The mark is 'VERSION SERVER', and then ' TOKEN' during a restore. It is a field of each hash, so
--- that it is lost whenever they are. No id has a control character.
+-- The mark is 'ORIGIN:VERSION SERVER', and then ' TOKEN' during a restore. It is a field of each
+-- hash, so that it is lost whenever they are. No id has a control character.
 local MARK = '\0weir'
 local MAX_JOURNAL_ENTRIES, JOURNAL_TTL_SECONDS = 1000, 7 * 24 * 3600
 
@@ -23,7 +23,7 @@ end
 
 -- Whether this very server was brought up to date with Postgres.
 local function is_verified()
-  local marked_on = mark():match('^%d+ (%w+)$')
+  local marked_on = mark():match('^%S+ (%w+)$')
   return marked_on ~= nil and marked_on == server()
 end
 

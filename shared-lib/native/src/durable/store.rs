@@ -11,7 +11,7 @@ use std::{
 use tokio::sync::Semaphore;
 use tokio_postgres::Row;
 
-use super::{PAGE, Record};
+use super::{PAGE, Record, copy::Version};
 use crate::{
     Postgres, Result,
     stores::{migrate, postgres::Parameter},
@@ -62,9 +62,9 @@ impl DurableStore {
         self.0.wanted.lock().unwrap_or_else(PoisonError::into_inner).insert(collection.to_owned());
     }
 
-    pub(super) async fn version(&self, collection: &str) -> Result<i64> {
-        let sql = "select version from weir.collections where name = $1";
-        Ok(self.query(sql, &[&collection]).await?.first().map_or(0, |row| row.get(0)))
+    pub(super) async fn version(&self, collection: &str) -> Result<Version> {
+        let sql = "select origin, version from weir.collections where name = $1";
+        Ok(self.query(sql, &[&collection]).await?.first().map(version).unwrap_or_default())
     }
 
     /// The records with these ids, removed ones too, and the devices that have these clients.
@@ -101,6 +101,10 @@ impl DurableStore {
         // The database may come back empty.
         postgres.query(sql, parameters).await.inspect_err(|_| is_migrated.store(false, Relaxed))
     }
+}
+
+pub(super) fn version(row: &Row) -> Version {
+    Version { origin: row.get("origin"), number: row.get("version") }
 }
 
 pub(super) fn record(row: &Row) -> Record {

@@ -7,8 +7,8 @@ use tokio_postgres::Row;
 
 use super::{
     DurableStore, PAGE,
-    copy::{ENTRIES_PER_PAGE, Fence, Held, Position, RedisCopy},
-    store::record,
+    copy::{ENTRIES_PER_PAGE, Fence, Held, Position, RedisCopy, Version},
+    store::{record, version},
 };
 use crate::{
     Error, Result,
@@ -38,7 +38,7 @@ pub struct Turn<'a> {
     session: Session,
     fence: Fence,
     /// What this turn's records are saved as.
-    version: i64,
+    version: Version,
     saved_until: Position,
     _permit: SemaphorePermit<'a>,
 }
@@ -57,18 +57,20 @@ impl<'a> Turn<'a> {
         within(TIMEOUT, session.batch_execute(BEGIN)).await?;
         let lock = "insert into weir.collections (name) values ($1)
                     on conflict (name) do update set name = excluded.name
-                    returning version, saved_until, server";
+                    returning origin, version, saved_until, server";
         let locked = within(LOCK_TIMEOUT, session.query_typed(lock, &typed(&[&name]))).await?;
         let locked = locked.first().ok_or(Error::Postgres("no row was locked".to_owned()))?;
-        let (saved, saved_until): (i64, _) = (locked.get(0), Position(locked.get(1)));
+        let (saved, saved_until) = (version(locked), Position(locked.get("saved_until")));
 
-        // A mark above the saved version means that Postgres is the older one, and Redis stands.
         let fence = copy.status().await?.fence;
+        let copied = fence.version(saved.origin);
         // From the clock, so that a database restored from a backup gives no version twice.
-        let version = (saved.max(fence.version()) + 1).max(now() as i64);
+        let number = (saved.number.max(copied.number) + 1).max(now() as i64);
+        let version = Version { number, ..saved };
         let mut turn = Self { name, copy, session, fence, version, saved_until, _permit: permit };
-        if turn.fence.version() < saved {
-            turn.restore(saved, locked.get(2)).await?;
+        // A mark above the saved version means that Postgres is the older one, and Redis stands.
+        if copied.number < saved.number {
+            turn.restore(copied, saved, locked.get("server")).await?;
         }
         Ok(turn)
     }
@@ -90,7 +92,7 @@ impl<'a> Turn<'a> {
         let sql = "update weir.collections set version = $2, saved_until = $3, server = $4
                    where name = $1";
         let (until, server) = (self.saved_until.max(position), self.fence.server());
-        self.query(sql, &[&self.name, &self.version, &until.0, &server.unwrap_or_default()])
+        self.query(sql, &[&self.name, &self.version.number, &until.0, &server.unwrap_or_default()])
             .await?;
 
         // Marked while the lock is held. If the commit fails, the journal is saved again.
@@ -112,23 +114,23 @@ impl<'a> Turn<'a> {
                 .iter()
                 .map(|(id, value)| (id.as_str(), value.as_deref().unwrap_or_default()))
                 .unzip();
-            self.query(sql, &[&self.name, &self.version, &ids, &values]).await?;
+            self.query(sql, &[&self.name, &self.version.number, &ids, &values]).await?;
         }
         Ok(())
     }
 
-    async fn restore(&mut self, saved: i64, last_server: &str) -> Result<()> {
+    async fn restore(&mut self, copied: Version, saved: Version, last_server: &str) -> Result<()> {
         // Records with no mark are from a snapshot of before the first save, unless Redis has loaded
         // none. Then release 0.1.0 may have written them, with no journal, after it was emptied.
-        let was_emptied = self.fence.version() == 0
+        let was_emptied = copied.number == 0
             && (self.fence.server() == Some(last_server)
                 || self.copy.started_empty(&self.fence).await?);
         let held = if was_emptied { Held::Newer } else { Held::Older };
-        self.fence = self.copy.begin_restore(&self.fence).await?;
+        self.fence = self.copy.begin_restore(&self.fence, copied).await?;
         let sql = "select id, value, version from weir.records
                    where collection = $1 and (version, id) > ($2, $3)
                    order by version, id limit $4";
-        let (mut version, mut id, mut count) = (self.fence.version() + 1, String::new(), 0);
+        let (mut version, mut id, mut count) = (copied.number + 1, String::new(), 0);
         loop {
             let rows = self.query(sql, &[&self.name, &version, &&*id, &(PAGE as i64)]).await?;
             let Some(last) = rows.last() else { break };
@@ -143,7 +145,7 @@ impl<'a> Turn<'a> {
     }
 
     /// Unsaved changes were made to records that were old or missing, so they are made again.
-    async fn replay(&mut self, saved: i64) -> Result<()> {
+    async fn replay(&mut self, saved: Version) -> Result<()> {
         let mut position = self.saved_until;
         loop {
             if let Some(fence) = self.copy.end_restore(&self.fence, saved, position).await? {

@@ -1,6 +1,8 @@
 -- One namespace's devices, or its overrides. Whoever saves or restores them locks this row.
 create table weir.collections (
     name text collate "C" primary key,
+    -- Tells this database's versions from another's, which say nothing about what Redis lacks.
+    origin bigint not null default (random() * 1e15)::bigint,
     -- Rises with every save. The copy in Redis is marked with the version that it holds.
     version bigint not null default 0,
     -- The `run_id` of the Redis server that was last saved from.
