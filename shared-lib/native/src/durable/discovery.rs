@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use futures_util::future::join_all;
 use redis::Value;
 
-use super::{Kind, collection::ANNOUNCED};
+use super::{Kind, collection::ANNOUNCED, nodes::ask_nodes};
 use crate::{Redis, Result, stores::redis::script};
 
 script!(SCAN, "scan.lua");
@@ -34,9 +34,12 @@ impl Discovery {
 
     /// Adds the names of some collections. Repeated calls find them all.
     pub async fn step(&mut self, found: &mut BTreeSet<String>) -> Result<()> {
-        let nodes = key_of_each_node(&self.redis).await?;
-        self.scans.retain(|key, _| nodes.contains(key));
-        nodes.into_iter().for_each(|key| _ = self.scans.entry(key).or_default());
+        // While a node is down, the others are still scanned.
+        let nodes = key_of_each_node(&self.redis).await;
+        if let Ok(nodes) = &nodes {
+            self.scans.retain(|key, _| nodes.contains(key));
+            nodes.iter().for_each(|key| _ = self.scans.entry(key.clone()).or_default());
+        }
 
         let ending = format!("{}}}:{}", self.kind.tag_suffix, self.kind.keys[1]);
         let pattern = format!("weir:{{*{ending}");
@@ -47,7 +50,7 @@ impl Discovery {
             found.extend(namespace.map(|namespace| self.kind.collection_name(namespace)));
         }
         found.extend(self.redis.run::<Vec<String>>(redis::cmd("SMEMBERS").arg(ANNOUNCED)).await?);
-        pages.into_iter().try_for_each(|page| page.map(drop))
+        nodes.and(pages.into_iter().try_for_each(|page| page.map(drop)))
     }
 }
 
@@ -74,9 +77,9 @@ async fn key_of_each_node(redis: &Redis) -> Result<BTreeSet<String>> {
     if !redis.is_cluster() {
         return Ok([key(0)].into());
     }
-    let ranges: Vec<Vec<Value>> = redis.run(redis::cmd("CLUSTER").arg("SLOTS")).await?;
+    let views: Vec<Vec<Vec<Value>>> = ask_nodes(redis, redis::cmd("CLUSTER").arg("SLOTS")).await?;
     let mut slots_by_primary: BTreeMap<_, Vec<_>> = BTreeMap::new();
-    for range in &ranges {
+    for range in views.first().into_iter().flatten() {
         // A primary is described by its host, port and id.
         if let [Value::Int(first), Value::Int(last), Value::Array(primary), ..] = &range[..]
             && let Some(Value::BulkString(id)) = primary.get(2)

@@ -10,6 +10,7 @@ mod audit;
 mod collection;
 mod copy;
 mod discovery;
+mod nodes;
 mod persistence;
 mod store;
 mod turn;

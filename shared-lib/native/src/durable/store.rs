@@ -74,14 +74,15 @@ impl DurableStore {
         ids: Vec<&str>,
         clients: Vec<&str>,
     ) -> Result<Vec<Record>> {
-        // The second part is planned alone, so that only the index of clients can serve it.
-        let sql = "with bound as materialized (
-                       select collection, id, value from weir.records
-                       where collection like '%/devices' and value::jsonb -> 'clients' ?| $3
-                   )
-                   select id, value from weir.records where collection = $1 and id = any($2)
+        // `offset 0` has each client looked up alone, so that the index of clients is used.
+        // `(select $3)` hides their number, which would raise the estimate enough to start the JIT.
+        let sql = "select id, value from weir.records where collection = $1 and id = any($2)
                    union all
-                   select id, value from bound where collection = $1";
+                   select id, value from unnest((select $3)) as client, lateral (
+                       select collection, id, value from weir.records
+                       where collection like '%/devices' and value::jsonb -> 'clients' ? client
+                       offset 0
+                   ) as bound where collection = $1";
         Ok(self.query(sql, &[&collection, &ids, &clients]).await?.iter().map(record).collect())
     }
 

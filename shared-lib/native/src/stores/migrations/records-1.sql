@@ -20,5 +20,6 @@ create table weir.records (
     primary key (collection, id)
 );
 create index records_by_version on weir.records (collection, version, id);
+-- With `fastupdate`, each lookup would read a long list of pending entries.
 create index records_by_client on weir.records using gin ((value::jsonb -> 'clients'))
-    where collection like '%/devices';
+    with (fastupdate = off) where collection like '%/devices';
