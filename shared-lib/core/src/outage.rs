@@ -17,10 +17,7 @@ use crate::{
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Probe {
     /// The counters in one shard, and with `wide` those in none. In a Cluster each has its own slot.
-    Limits {
-        shard: Option<u8>,
-        wide: bool,
-    },
+    Limits { shard: Option<u8>, wide: bool },
     Registry,
 }
 
