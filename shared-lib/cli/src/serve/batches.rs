@@ -9,7 +9,7 @@ use axum::{Router, extract::State, routing::post};
 use bytes::Bytes;
 use futures_util::future::join_all;
 use http::{HeaderMap, StatusCode, header::CONTENT_TYPE};
-use weir::{Name, Result, registry::Registry};
+use weir::{Name, Result};
 use weir_core::{
     idempotency::{Claim, Settle},
     limits::{Charges, Debt},
@@ -63,16 +63,11 @@ pub fn routes() -> Router<Arc<Service>> {
             join_all(runs).await.into_iter().map(Ok).collect()
         }),
         route(|b: Batch<Find>| async move {
-            match Registry::new(b.service.redis.clone(), b.namespace.clone())
-                .find(&b.operations)
-                .await
-            {
-                Ok(found) => {
-                    b.service.prober.note_registry_read(&b.namespace);
-                    found.into_iter().map(|entry| Ok(entry.map(|entry| entry.device))).collect()
-                }
-                Err(error) => vec![Err(error); b.operations.len()],
+            let found = b.service.registry(b.namespace.clone()).find_each(&b.operations).await;
+            if found.iter().any(Result::is_ok) {
+                b.service.prober.note_registry_read(&b.namespace);
             }
+            found.into_iter().map(|found| Ok(found?.map(|entry| entry.device))).collect()
         }),
     ]
     .into_iter()

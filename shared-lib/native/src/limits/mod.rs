@@ -3,6 +3,7 @@
 mod activity;
 mod batch;
 mod operator;
+mod overrides;
 mod prober;
 mod script;
 mod slots;
@@ -13,7 +14,9 @@ use std::{
 };
 
 pub use activity::{KeyTraffic, KnownLimit};
-pub use operator::{Counter, Operator, Override};
+pub use operator::{Counter, Operator};
+pub use overrides::Override;
+pub(crate) use overrides::{OVERRIDES, Overrides};
 pub use prober::Prober;
 use weir_core::{
     Micros,
