@@ -87,9 +87,7 @@ async fn key_of_each_node(redis: &Redis) -> Result<BTreeSet<String>> {
             slots_by_primary.entry(id).or_default().push(*first..=*last);
         }
     }
-    let slot = |tag: &u32| {
-        i64::from(crc16::State::<crc16::XMODEM>::calculate(tag.to_string().as_bytes()) % SLOTS)
-    };
+    let slot = |tag: &u32| i64::from(slot_of(tag.to_string().as_bytes()));
     let tags = slots_by_primary.values().filter_map(|ranges| {
         (0..1 << 20).find(|tag| ranges.iter().any(|range| range.contains(&slot(tag))))
     });

@@ -98,6 +98,7 @@ impl<'a> Turn<'a> {
         // Marked while the lock is held. If the commit fails, the journal is saved again.
         self.copy.mark(&self.fence, self.version).await?;
         within(TIMEOUT, self.session.batch_execute("commit")).await?;
+        self.session.check_replicated()?;
         self.session.finish();
         self.copy.trim_journal(position).await
     }

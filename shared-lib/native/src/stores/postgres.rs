@@ -93,10 +93,7 @@ impl Postgres {
             return Err(Error::Postgres(format!("no answer within {TIMEOUT:?}")));
         };
         let rows = rows?;
-        if session.connection().has_unreplicated_commit() {
-            let cause = "the wait for the synchronous standby was cancelled";
-            return Err(Error::Postgres(cause.to_owned()));
-        }
+        session.check_replicated()?;
         session.finish();
         Ok(rows)
     }
@@ -111,6 +108,12 @@ impl Postgres {
 pub(crate) struct Session(Option<Object<Server>>);
 
 impl Session {
+    /// Fails if a commit that reported success could still be undone by a failover.
+    pub fn check_replicated(&self) -> Result<()> {
+        let cancelled = || Error::Postgres("the wait for the synchronous standby was cancelled".to_owned());
+        (!self.connection().has_unreplicated_commit()).then_some(()).ok_or_else(cancelled)
+    }
+
     pub fn finish(mut self) {
         self.0 = None;
     }
