@@ -10,6 +10,9 @@ pub enum Error {
     Postgres(String),
     #[error("Postgres is not configured: start the service with --postgres")]
     NoPostgres,
+    /// A budget in bytes is used up. Nothing was changed.
+    #[error("there is no room for this now: try again")]
+    NoRoom,
     /// The request itself is at fault, so trying again will not help.
     #[error("{0}")]
     Invalid(String),
@@ -18,7 +21,7 @@ pub enum Error {
 impl Error {
     /// Whether the same call may succeed later.
     pub fn is_transient(&self) -> bool {
-        matches!(self, Self::Redis(_) | Self::Postgres(_))
+        matches!(self, Self::Redis(_) | Self::Postgres(_) | Self::NoRoom)
     }
 
     pub(crate) fn invalid(message: impl ToString) -> Self {

@@ -5,6 +5,7 @@
 
 mod background;
 mod batcher;
+pub mod budgets;
 mod error;
 mod grouped;
 pub mod idempotency;

@@ -11,7 +11,7 @@ mod messages;
 mod notes;
 mod outcomes;
 mod replays;
-mod settlements;
+pub mod settlements;
 
 use weir_tests::{Call, Client, Setup, Stack, Value, json};
 

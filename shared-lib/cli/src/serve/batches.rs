@@ -5,20 +5,23 @@ use std::{
     time::{Duration, Instant},
 };
 
-use axum::{Router, extract::State, routing::post};
+use axum::{Extension, Router, extract::State, routing::post};
 use bytes::Bytes;
 use futures_util::future::join_all;
 use http::{HeaderMap, StatusCode, header::CONTENT_TYPE};
-use weir::{Name, Result, registry::Registry};
+use weir::{Error, Name, Result, budgets::Room, registry::Registry};
 use weir_core::{
     idempotency::{Claim, Settle},
     limits::Charges,
-    lookups::{CacheRead, CacheWrite, Check, Pages},
+    lookups::{CacheRead, CacheWrite, Check, Pages, bloom::PAGE_BYTES},
     tags::registry::Find,
     wire::{self, Frame, Operation},
 };
 
-use super::{Service, access::Client, problem::Problem};
+use super::{Service, access::Client, exchange::Rooms, problem::Problem};
+
+/// Before a reply that had room for nothing, so that the filter does not ask again in a tight loop.
+const NO_ROOM_PAUSE: Duration = Duration::from_millis(10);
 
 struct Batch<O> {
     service: Arc<Service>,
@@ -26,6 +29,8 @@ struct Batch<O> {
     operations: Vec<O>,
     /// A little less than the filter will wait.
     timeout: Duration,
+    /// For the stored values in the reply.
+    room: Room,
 }
 
 pub fn routes() -> Router<Arc<Service>> {
@@ -34,7 +39,7 @@ pub fn routes() -> Router<Arc<Service>> {
             b.service.limiter.charge(&b.namespace, b.operations).await
         }),
         route(|b: Batch<Claim>| async move {
-            b.service.idempotency.claim(&b.namespace, b.operations, b.timeout).await
+            b.service.idempotency.within(b.room).claim(&b.namespace, b.operations, b.timeout).await
         }),
         route(|b: Batch<Settle>| async move {
             b.service.idempotency.settle(&b.namespace, b.operations).await
@@ -43,15 +48,19 @@ pub fn routes() -> Router<Arc<Service>> {
             b.service.lookups.check(&b.namespace, b.operations).await
         }),
         route(|b: Batch<CacheRead>| async move {
-            b.service.lookups.read_cache(&b.namespace, b.operations).await
+            b.service.lookups.read_cache_within(&b.namespace, b.operations, &b.room).await
         }),
         route(|b: Batch<CacheWrite>| async move {
             b.service.lookups.write_cache(&b.namespace, b.operations).await
         }),
         route(|b: Batch<Pages>| async move {
-            let runs =
-                b.operations.iter().map(|wanted| b.service.lookups.pages(&b.namespace, wanted));
-            join_all(runs).await.into_iter().map(Ok).collect()
+            let runs = b.operations.iter().map(|wanted| async {
+                if !b.room.take(Pages::PER_REPLY * PAGE_BYTES) {
+                    return Err(Error::NoRoom);
+                }
+                Ok(b.service.lookups.pages(&b.namespace, wanted).await)
+            });
+            join_all(runs).await
         }),
         route(|b: Batch<Find>| async move {
             match Registry::new(b.service.redis.clone(), b.namespace).find(&b.operations).await {
@@ -74,21 +83,28 @@ where
     F: Future<Output = Vec<Result<O::Reply>>> + Send + 'static,
 {
     let kind = O::PATH.rsplit('/').next().unwrap_or_default();
-    let handler = move |State(service), client: Client, headers: HeaderMap, body: Bytes| async move {
+    let handler = move |State(service),
+                        client: Client,
+                        Extension(rooms): Extension<Rooms>,
+                        headers: HeaderMap,
+                        body: Bytes| async move {
         // This type needs a CORS preflight, so a web page cannot call a service on loopback.
         if headers.get(CONTENT_TYPE).is_none_or(|given| given != wire::CONTENT_TYPE) {
             return Err(Problem::new(StatusCode::UNSUPPORTED_MEDIA_TYPE, "expected a batch"));
         }
         let wire::Batch { namespace, timeout, operations } =
             wire::decode_batch::<O>(&body).map_err(Problem::bad_request)?;
+        drop(body);
         let (namespace, began) = (client.authorize(&namespace)?, Instant::now());
         metrics::histogram!("weir_batch_size", "kind" => kind).record(operations.len() as f64);
 
         let timeout = Duration::from_micros(timeout / 10 * 9);
-        let answering = answer(Batch { service, namespace, operations, timeout });
+        let room = rooms.reply.clone();
+        let answering = answer(Batch { service, namespace, operations, timeout, room });
         // Spawned so that a store that hangs is still reported after the filter has stopped waiting.
         let replies = tokio::spawn(async move {
             let replies = answering.await;
+            drop(rooms);
             metrics::histogram!("weir_batch_seconds", "kind" => kind).record(began.elapsed());
             report_failures(kind, &replies);
             replies
@@ -96,8 +112,17 @@ where
         let replies = replies
             .await
             .map_err(|_| Problem::new(StatusCode::INTERNAL_SERVER_ERROR, "the batch failed"))?;
-        let frame = |reply: Result<O::Reply>| {
-            reply.map_or_else(|e| Frame::Failed(e.to_string()), Frame::Reply)
+        let no_room = replies.iter().filter(|reply| matches!(reply, Err(Error::NoRoom))).count();
+        if no_room > 0 {
+            metrics::counter!("weir_no_room_total", "kind" => kind).increment(no_room as u64);
+            if no_room == replies.len() {
+                tokio::time::sleep(NO_ROOM_PAUSE.min(timeout / 4)).await;
+            }
+        }
+        let frame = |reply: Result<O::Reply>| match reply {
+            Ok(reply) => Frame::Reply(reply),
+            Err(Error::NoRoom) => Frame::Again,
+            Err(error) => Frame::Failed(error.to_string()),
         };
         Ok(wire::encode_reply(replies.into_iter().map(frame)))
     };
@@ -110,6 +135,7 @@ fn report_failures<T>(kind: &'static str, replies: &[Result<T>]) {
     static LOGGED: std::sync::Mutex<Option<Instant>> = std::sync::Mutex::new(None);
 
     let errors = replies.iter().filter_map(|reply| reply.as_ref().err());
+    let errors = errors.filter(|error| **error != Error::NoRoom);
     metrics::counter!("weir_store_failures_total", "kind" => kind)
         .increment(errors.clone().count() as u64);
     if let Some(error) = errors.into_iter().next()

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use axum::{Json, Router, extract::State, routing::post};
+use axum::{Extension, Json, Router, extract::State, routing::post};
 use http::StatusCode;
 use serde::Deserialize;
 use serde_json::{Value, json, value::RawValue};
@@ -15,6 +15,7 @@ use weir_core::config::{OnUnknown, Span};
 use super::{
     Service,
     access::Client,
+    exchange::Rooms,
     problem::{Body, Path, Problem},
 };
 
@@ -63,11 +64,12 @@ async fn claim(
     State(service): State<Arc<Service>>,
     client: Client,
     Path(namespace): Path<String>,
+    Extension(rooms): Extension<Rooms>,
     Body(body): Body<ClaimBody>,
 ) -> Result<Json<Claimed>, Problem> {
     let namespace = client.authorize(&namespace)?;
-    let mut messages =
-        Messages::new(service.idempotency.clone(), namespace, body.consumer).with_store(body.store);
+    let idempotency = service.idempotency.within(rooms.reply);
+    let mut messages = Messages::new(idempotency, namespace, body.consumer).with_store(body.store);
     if let Some(ttl) = body.ttl {
         messages = messages.with_ttl(ttl.duration());
     }

@@ -1,17 +1,20 @@
 //! `weir serve`: the stateless service between the filter and the stores.
 
 mod access;
+mod activity;
 mod admin;
 mod batches;
+mod connections;
+mod exchange;
 mod health;
 mod messages;
 mod mirror;
 mod problem;
 
-use std::{net::SocketAddr, sync::Arc, time::Duration};
+use std::{net::SocketAddr, sync::Arc};
 
 use anyhow::{Context, Result, ensure};
-use axum::{Router, extract::DefaultBodyLimit, serve::ListenerExt};
+use axum::{Router, extract::DefaultBodyLimit};
 use tokio::{
     net::TcpListener,
     signal::unix::{SignalKind, signal},
@@ -29,9 +32,6 @@ use weir_core::{config::Span, wire};
 use crate::stores::{LedgerArgs, RedisArgs, SourceArgs};
 use access::Access;
 use health::Health;
-
-/// After SIGTERM, requests that are still open get this long.
-const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(10);
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -111,22 +111,16 @@ pub async fn run(args: Args) -> Result<()> {
         (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
     tracing::info!(address = %listener.local_addr()?, "listening");
 
-    let (stop, stopped) = tokio::sync::oneshot::channel::<()>();
-    let listener = listener.tap_io(|socket| drop(socket.set_nodelay(true)));
-    let server =
-        axum::serve(listener, routes).with_graceful_shutdown(async { stopped.await.unwrap_or(()) });
-    let server = tokio::spawn(server.into_future());
-    tokio::select! {
-        _ = terminate.recv() => {
-            tracing::info!("draining");
-            service.health.drain();
-            tokio::time::sleep(args.drain.into()).await;
+    let stop = async {
+        tokio::select! {
+            _ = terminate.recv() => {
+                tracing::info!("draining");
+                service.health.drain();
+                tokio::time::sleep(args.drain.into()).await;
+            }
+            _ = interrupt.recv() => {}
         }
-        _ = interrupt.recv() => {}
-    }
-    drop(stop);
-    tokio::time::timeout(SHUTDOWN_TIMEOUT, server)
-        .await
-        .context("requests were still open")???;
+    };
+    connections::serve(listener, routes, stop).await;
     Ok(())
 }

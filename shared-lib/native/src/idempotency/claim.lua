@@ -3,14 +3,18 @@
 -- KEYS  one hash for each operation:
 --       state ('running', 'done' or 'released'), owner, fingerprint, credential, claimed and
 --       deadline (milliseconds), recovery, released (owners who gave up, joined), note, answer
--- ARGV  eight for each operation: the verb, owner, fingerprint, credential, deadline and ttl in
---       milliseconds, note, answer. An absent value is ''.
+-- ARGV  nine for each operation: the verb, owner, fingerprint, credential, deadline and ttl in
+--       milliseconds, note, answer, the caller's weight in bytes. An absent value is ''.
 --       Verbs: 'claim', 'recover', 'complete', 'unknown', 'release', 'forget' and 'read'.
 --
--- Returns, for each operation: 1 for a claim that was won afresh; nil if the key has no claim or
--- the verb ends a claim; or else { state, owner, fingerprint, credential, claimed, recovery, note,
--- answer, milliseconds to expiry }, where a running claim past its deadline is 'unknown'.
+-- Returns, for each operation: 1 for a claim that was won afresh; 0 if Redis had no room for
+-- the claim or the answer; nil if the key has no claim or the verb ends a claim; or else
+-- { state, owner, fingerprint, credential, claimed, recovery, note, answer or its size,
+-- milliseconds to expiry }, where a running claim past its deadline is 'unknown'.
 local OWNER_BYTES, MAX_RELEASES, TOMBSTONE_MS = 16, 8, 600000
+-- The shares of Redis's memory up to which a light and a heavy caller get new claims, and have
+-- answers kept. Claims stop first, and the rest is left to the limits.
+local LIGHT_CLAIMS, HEAVY_CLAIMS, LIGHT_ANSWERS, HEAVY_ANSWERS = 0.9, 0.7, 0.95, 0.85
 
 local time = redis.call('TIME')
 local now = time[1] * 1000 + math.floor(time[2] / 1000)
@@ -19,16 +23,20 @@ local function digits(number)
   return string.format('%d', number)
 end
 
-local function describe(key)
+local described = {}
+local function describe(key, in_full)
   local held = redis.call('HMGET', key, 'state', 'owner', 'fingerprint', 'credential', 'claimed',
-    'recovery', 'note', 'answer', 'deadline')
+    'recovery', 'note', 'deadline')
   if not held[1] or held[1] == 'released' then return false end
-  if held[1] == 'running' and tonumber(held[9]) <= now then held[1] = 'unknown' end
+  if held[1] == 'running' and tonumber(held[8]) <= now then held[1] = 'unknown' end
+  local size = redis.call('HSTRLEN', key, 'answer')
+  local is_inline = size > 0 and (in_full or not described[key] and fits_inline(size))
+  held[8], described[key] = is_inline and redis.call('HGET', key, 'answer') or size, true
   held[9] = redis.call('PTTL', key)
   return held
 end
 
-local function run(key, verb, owner, fingerprint, credential, deadline, ttl, note, answer)
+local function run(key, verb, owner, fingerprint, credential, deadline, ttl, note, answer, weight)
   local held = redis.call('HMGET', key, 'state', 'owner', 'released', 'recovery')
   local state, released = held[1], held[3] or ''
   local is_mine = state == 'running' and held[2] == owner
@@ -49,11 +57,15 @@ local function run(key, verb, owner, fingerprint, credential, deadline, ttl, not
   end
 
   if verb == 'complete' then
+    local is_dropped = (is_mine or may_take) and answer ~= ''
+      and not may_keep_required(#answer, weight, LIGHT_ANSWERS, HEAVY_ANSWERS)
+    if is_dropped then answer = '' end
     if is_mine then
       settle('state', 'done', 'answer', answer)
     elseif may_take then
       write('done', '0', ttl)
     end
+    if is_dropped then return 0 end
   elseif verb == 'unknown' then
     if may_take then write('running', '0', ttl) end
     if is_mine or may_take then settle('deadline', digits(now)) end
@@ -70,10 +82,11 @@ local function run(key, verb, owner, fingerprint, credential, deadline, ttl, not
     if is_mine then redis.call('DEL', key) end
   else
     if verb ~= 'read' and may_take then
+      if not may_keep_required(#note, weight, LIGHT_CLAIMS, HEAVY_CLAIMS) then return 0 end
       write('running', '0', deadline + ttl)
       return 1
     end
-    local found = describe(key)
+    local found = describe(key, verb == 'read')
     if verb == 'recover' and not gave_up and found[1] == 'unknown' and found[3] == fingerprint
         and found[4] == credential then
       write('running', '1', deadline + ttl)
@@ -86,6 +99,6 @@ end
 
 local replies = {}
 for i, key in ipairs(KEYS) do
-  replies[i] = run(key, unpack(ARGV, i * 8 - 7, i * 8))
+  replies[i] = run(key, unpack(ARGV, i * 9 - 8, i * 9))
 end
 return replies

@@ -7,6 +7,11 @@ use weir_core::{
     idempotency::{Claim, Decision, Owner, Record, State, Store},
 };
 
+use crate::{
+    Error, Result,
+    budgets::{Room, Stored, fetch},
+};
+
 #[derive(Clone, Debug)]
 pub struct Entry {
     pub key: Digest,
@@ -18,6 +23,8 @@ pub struct Entry {
     /// It may be sealed; see [`super::Idempotency::note`].
     pub(super) stored_note: String,
     pub(super) owner: Owner,
+    /// The size of an answer that was left in the store. The record then has an empty one.
+    pub(super) unfetched: Option<usize>,
 }
 
 impl Entry {
@@ -26,18 +33,58 @@ impl Entry {
         let expires_in = deadline.saturating_add(ttl);
         let record = Record { fingerprint, credential, state: State::Running, expires_in };
         let (claimed, stored_note) = (SystemTime::now(), claim.note.clone());
-        Self { key, store, record, claimed, recovery: false, stored_note, owner }
+        Self { key, store, record, claimed, recovery: false, stored_note, owner, unfetched: None }
     }
 }
 
+/// A decision that may still lack its answer.
+pub struct Decided {
+    decision: Decision,
+    /// Whose entry was found.
+    owner: Owner,
+    unfetched: Option<usize>,
+}
+
 /// Decides a claim from the entry that its key has after the attempt.
-pub fn decide(found: Option<&Entry>, claim: &Claim) -> Decision {
-    match found {
+pub fn decide(found: Option<&Entry>, claim: &Claim) -> Decided {
+    let decision = match found {
         Some(own) if own.owner == claim.owner && own.record.state == State::Running => {
             Decision::Won { recovery: own.recovery }
         }
         Some(other) => other.record.clone().judge(claim),
         // Another claim on the key was tried in its place and lost. Asking again settles it.
         None => Decision::Running,
+    };
+    let (owner, unfetched) = found.map_or((claim.owner, None), |it| (it.owner, it.unfetched));
+    Decided { decision, owner, unfetched }
+}
+
+/// Gives each replay its answer, if there is room. `get` reads the one that an owner left.
+pub async fn with_answers<F>(
+    room: &Room,
+    claims: &[Claim],
+    mut all: Vec<Result<Decided>>,
+    get: impl Fn((Digest, Owner), usize) -> F,
+) -> Vec<Result<Decision>>
+where
+    F: Future<Output = Result<Option<Vec<u8>>>>,
+{
+    let mut wanted = Vec::new();
+    for (claim, decided) in claims.iter().zip(&mut all) {
+        if let Ok(Decided { decision: Decision::Replay { answer, .. }, owner, unfetched }) = decided
+        {
+            let stored = unfetched.map_or(Stored::Inline(std::mem::take(answer)), Stored::Size);
+            wanted.push(((claim.key, *owner), stored));
+        }
     }
+    let mut answers = fetch(room, wanted, get).await.into_iter();
+    let complete = |decided: Result<Decided>| match decided?.decision {
+        Decision::Replay { expires_in, .. } => {
+            // If the key has just expired, asking again settles it.
+            let answer = answers.next().transpose()?.flatten().ok_or(Error::NoRoom)?;
+            Ok(Decision::Replay { answer, expires_in })
+        }
+        other => Ok(other),
+    };
+    all.into_iter().map(complete).collect()
 }

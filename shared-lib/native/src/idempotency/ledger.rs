@@ -11,13 +11,14 @@ use weir_core::{
     Micros,
     config::Span,
     digest::Digest,
-    idempotency::{Claim, Decision, Outcome, Owner, Record, Settle, State, Store},
+    idempotency::{Claim, Outcome, Owner, Record, Settle, State, Store},
 };
 
-use super::entry::{Entry, decide};
+use super::entry::{Decided, Entry, decide};
 use crate::{
     Name, Postgres, Result,
     batcher::Batcher,
+    budgets::{INLINE_BYTES, LARGE_BYTES},
     stores::{migrate, postgres::Parameter},
 };
 
@@ -25,12 +26,23 @@ const PRUNE_BATCH_SIZE: i64 = 2000;
 
 /// The columns that [`entry`] reads.
 const ENTRY: &str = "key, namespace, owner, fingerprint, credential, state, deadline > now(), \
-    answer, (extract(epoch from expires - now()) * 1e6)::bigint, claimed, recovery, note";
+    answer, (extract(epoch from expires - now()) * 1e6)::bigint, claimed, recovery, note, \
+    octet_length(answer)";
 
 pub struct Ledger {
     tables: Tables,
-    claims: Batcher<(Name, Claim), Decision>,
+    claims: Batcher<(Name, Claim), Decided>,
     settlements: Batcher<(Name, Settle), bool>,
+    /// Apart, so that small ones never wait behind them.
+    large_settlements: Batcher<(Name, Settle), bool>,
+    answers: Batcher<WantedAnswer, Option<Vec<u8>>>,
+}
+
+struct WantedAnswer {
+    namespace: Name,
+    key: Digest,
+    owner: Owner,
+    size: usize,
 }
 
 /// Postgres, with the ledger's tables made on first use.
@@ -43,12 +55,16 @@ struct Tables {
 impl Ledger {
     pub fn new(postgres: Postgres) -> Self {
         let tables = Tables { postgres, migrated: Arc::default() };
-        let (for_claims, for_settlements) = (tables.clone(), tables.clone());
-        let answer_bytes = |(_, settle): &(Name, Settle)| answer_of(settle).map_or(0, <[u8]>::len);
+        let (for_claims, for_answers) = (tables.clone(), tables.clone());
+        let settlements = |tables: Tables| {
+            Batcher::new(|(_, one)| answer_bytes(one), move |all| tables.clone().settle(all))
+        };
         Self {
-            tables,
             claims: Batcher::new(|_| 0, move |claims| for_claims.clone().claim(claims)),
-            settlements: Batcher::new(answer_bytes, move |all| for_settlements.clone().settle(all)),
+            settlements: settlements(tables.clone()),
+            large_settlements: settlements(tables.clone()),
+            answers: Batcher::new(|one| one.size, move |all| for_answers.clone().answers(all)),
+            tables,
         }
     }
 
@@ -56,13 +72,26 @@ impl Ledger {
         self.tables.query("select", &[]).await.map(drop)
     }
 
-    pub async fn claim(&self, namespace: &Name, claims: Vec<Claim>) -> Result<Vec<Decision>> {
+    pub async fn claim(&self, namespace: &Name, claims: Vec<Claim>) -> Result<Vec<Decided>> {
         self.claims.run(claims.into_iter().map(|claim| (namespace.clone(), claim)).collect()).await
+    }
+
+    /// An answer that was too large to come with its claim's decision.
+    pub async fn answer(
+        &self,
+        namespace: &Name,
+        (key, owner): (Digest, Owner),
+        size: usize,
+    ) -> Result<Option<Vec<u8>>> {
+        let wanted = WantedAnswer { namespace: namespace.clone(), key, owner, size };
+        Ok(self.answers.run(vec![wanted]).await?.pop().flatten())
     }
 
     /// For each settlement, whether it completed its claim.
     pub async fn settle(&self, namespace: &Name, all: Vec<Settle>) -> Result<Vec<bool>> {
-        self.settlements.run(all.into_iter().map(|one| (namespace.clone(), one)).collect()).await
+        let is_large = all.iter().any(|one| answer_bytes(one) > LARGE_BYTES);
+        let batcher = if is_large { &self.large_settlements } else { &self.settlements };
+        batcher.run(all.into_iter().map(|one| (namespace.clone(), one)).collect()).await
     }
 
     pub async fn find(&self, namespace: &Name, key: Digest) -> Result<Option<Entry>> {
@@ -139,7 +168,7 @@ impl Tables {
         self.query(sql, &[&columns[..], extra].concat()).await
     }
 
-    async fn claim(self, claims: Vec<(Name, Claim)>) -> Result<Vec<Decision>> {
+    async fn claim(self, claims: Vec<(Name, Claim)>) -> Result<Vec<Decided>> {
         // Of several claims on one key the first is tried, and the others are judged by the result.
         let mut seen = HashSet::new();
         let tried = claims.iter().map(|(namespace, claim)| (namespace, claim));
@@ -147,7 +176,9 @@ impl Tables {
         let recovering = tried.iter().filter(|(_, claim)| claim.recover);
         let recovering: Vec<&[u8]> = recovering.map(|(_, claim)| &claim.owner[..]).collect();
 
-        let sql = format!("select {ENTRY} from weir.claim($1, $2, $3, $4, $5, $6, $7, $8, $9)");
+        let if_small = format!("case when octet_length(answer) <= {INLINE_BYTES} then answer end,");
+        let columns = ENTRY.replacen("answer,", &if_small, 1);
+        let sql = format!("select {columns} from weir.claim($1, $2, $3, $4, $5, $6, $7, $8, $9)");
         let rows = self.call(&sql, &tried, &[&recovering]).await?;
         let all_won = matches!(&rows[..], [row] if row.get::<_, Option<&str>>(1).is_none());
         let found: HashMap<_, _> = if all_won {
@@ -158,6 +189,14 @@ impl Tables {
         };
         let decision = |(ns, claim): &(Name, Claim)| decide(found.get(&(&**ns, claim.key)), claim);
         Ok(claims.iter().map(decision).collect())
+    }
+
+    async fn answers(self, wanted: Vec<WantedAnswer>) -> Result<Vec<Option<Vec<u8>>>> {
+        let keys: Vec<_> = wanted.iter().map(|one| &one.key.0[..]).collect();
+        let namespaces: Vec<_> = wanted.iter().map(|one| &*one.namespace).collect();
+        let owners: Vec<_> = wanted.iter().map(|one| &one.owner[..]).collect();
+        let rows = self.query(include_str!("answers.sql"), &[&keys, &namespaces, &owners]).await?;
+        Ok(rows.iter().map(|row| row.get(0)).collect())
     }
 
     async fn settle(self, all: Vec<(Name, Settle)>) -> Result<Vec<bool>> {
@@ -192,6 +231,10 @@ fn state_after(outcome: &Outcome) -> &'static str {
     }
 }
 
+pub fn answer_bytes(settle: &Settle) -> usize {
+    answer_of(settle).map_or(0, <[u8]>::len)
+}
+
 fn answer_of(settle: &Settle) -> Option<&[u8]> {
     match &settle.outcome {
         Outcome::Complete(answer) => answer.as_deref(),
@@ -202,10 +245,13 @@ fn answer_of(settle: &Settle) -> Option<&[u8]> {
 /// `None` for a claim that was released.
 fn entry(row: &Row) -> Option<Entry> {
     let digest = |column: usize| row.get::<_, Option<&[u8]>>(column)?.try_into().ok().map(Digest);
+    let answer: Option<Vec<u8>> = row.get(7);
+    let size = row.get::<_, Option<i32>>(12).map(|size| size as usize);
+    let unfetched = size.filter(|_| answer.is_none());
     let state = match (row.get(5), row.get(6)) {
         ("running", true) => State::Running,
         ("running", false) => State::Unknown,
-        ("done", _) => State::Done(row.get(7)),
+        ("done", _) => State::Done(size.map(|_| answer.unwrap_or_default())),
         _ => return None,
     };
     let expires_in = row.get::<_, i64>(8).max(0) as u64;
@@ -217,5 +263,6 @@ fn entry(row: &Row) -> Option<Entry> {
         claimed: row.get(9),
         recovery: row.get(10),
         stored_note: row.get(11),
+        unfetched,
     })
 }

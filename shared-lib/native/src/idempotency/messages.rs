@@ -141,6 +141,7 @@ impl Messages {
             Ok(Decision::Running) => Ok(Turn::Running),
             Ok(Decision::Unknown) => Ok(Turn::Unknown),
             Ok(Decision::OtherPayload | Decision::OtherCredential) => Ok(Turn::OtherPayload),
+            Err(Error::NoRoom) => Err(Error::NoRoom),
             Err(error) => {
                 // The claim may have landed. If this fails too, it becomes unknown, which is safe.
                 let _ = self.idempotency.settle_one(&self.namespace, claim, Outcome::Release).await;

@@ -7,8 +7,10 @@ mod operator;
 mod redis_store;
 mod replays;
 mod seal;
+mod weights;
 
 use std::{
+    collections::HashSet,
     sync::{Arc, Mutex, PoisonError},
     time::Duration,
 };
@@ -22,40 +24,61 @@ pub use weir_core::idempotency::Store;
 use weir_core::{
     breaker::Breaker,
     idempotency::{Claim, Decision, Outcome, Settle},
+    lru::Lru,
 };
 
-use crate::{Background, Error, Name, Postgres, Redis, Result, stores::uptime};
-use ledger::Ledger;
+use crate::{
+    Background, Error, Name, Postgres, Redis, Result,
+    budgets::{Room, Transfers},
+    stores::uptime,
+};
+use entry::{Decided, with_answers};
+use ledger::{Ledger, answer_bytes};
 use redis_store::RedisStore;
 use replays::{AnswerCopy, Replays};
+use weights::Weights;
 
 const PRUNE_EVERY: Duration = Duration::from_secs(5);
 /// While Postgres hangs, filters send their settlements again, and those must not pile up.
 const SETTLE_WITHIN: Duration = Duration::from_secs(10);
+const BREAKERS_BYTES: usize = 64 << 10;
+/// About what a key takes in Redis, besides its answer.
+const KEY_BYTES: usize = 512;
 
 /// Both stores of claims. Clones share their connections, and concurrent calls share a commit.
 #[derive(Clone)]
-pub struct Idempotency(Arc<Stores>);
+pub struct Idempotency(Arc<Stores>, Option<Room>);
 
 struct Stores {
     ledger: Option<Ledger>,
-    /// Keeps replays from Redis prompt while Postgres hangs.
-    ledger_breaker: Mutex<Breaker>,
+    /// Keeps replays from Redis prompt while Postgres hangs. There is one for each timeout,
+    /// because a ledger that is too slow for one namespace may be fast enough for another.
+    ledger_breakers: Mutex<Lru<Duration, Breaker>>,
     replays: Replays,
     redis: RedisStore,
+    weights: Weights,
     keys: AnswerKeys,
 }
 
 impl Idempotency {
     /// Must be called within a Tokio runtime. The ledger's tables are made on first use.
     pub fn new(redis: Redis, postgres: Option<Postgres>, keys: AnswerKeys) -> Self {
-        Self(Arc::new(Stores {
+        let transfers = Transfers::from(redis);
+        let stores = Stores {
             ledger: postgres.map(Ledger::new),
-            ledger_breaker: Mutex::default(),
-            replays: Replays::new(redis.clone()),
-            redis: RedisStore(redis),
+            ledger_breakers: Mutex::new(Lru::new(BREAKERS_BYTES)),
+            replays: Replays::new(transfers.clone()),
+            redis: RedisStore(transfers),
+            weights: Weights::default(),
             keys,
-        }))
+        };
+        Self(Arc::new(stores), None)
+    }
+
+    /// The same stores, where a replay that does not fit in `room` gets [`Error::NoRoom`].
+    #[must_use]
+    pub fn within(&self, room: Room) -> Self {
+        Self(self.0.clone(), Some(room))
     }
 
     /// Makes or upgrades the ledger's tables now.
@@ -72,20 +95,23 @@ impl Idempotency {
         })
     }
 
-    /// After an error the claim may or may not stand, so its owner should release it.
+    /// After any error but [`Error::NoRoom`] the claim may stand, so its owner should release it.
     pub async fn claim(
         &self,
         namespace: &Name,
         mut claims: Vec<Claim>,
         max_wait: Duration,
     ) -> Vec<Result<Decision>> {
+        let room = self.1.clone().unwrap_or_else(Room::unlimited);
+        let in_redis = claims.iter().filter(|claim| claim.store == Store::Redis);
+        let weights = Vec::from_iter(in_redis.map(|it| self.0.weights.add(namespace, &it.note, 0)));
         claims.iter_mut().for_each(|claim| self.0.keys.seal_note(namespace, claim));
         let order: Vec<_> = claims.iter().map(|claim| (claim.store, claim.key)).collect();
         let (durable, fast): (Vec<_>, Vec<_>) =
             claims.into_iter().partition(|claim| claim.store == Store::Postgres);
         let (durable, fast) = tokio::join!(
-            self.claim_in_ledger(namespace, durable, max_wait),
-            self.0.redis.claim(namespace, &fast)
+            self.claim_in_ledger(namespace, durable, max_wait, &room),
+            self.0.redis.claim(namespace, &fast, &weights, &room)
         );
         let decisions = interleave(order.iter().map(|(store, _)| *store), durable, fast);
         let open = |(decision, (_, key)): (Result<Decision>, &(Store, _))| match decision? {
@@ -100,15 +126,21 @@ impl Idempotency {
     }
 
     pub async fn settle(&self, namespace: &Name, mut all: Vec<Settle>) -> Vec<Result<()>> {
+        let in_redis = all.iter().filter(|one| one.claim.store == Store::Redis);
+        let weights = Vec::from_iter(in_redis.map(|one| {
+            self.0.weights.add(namespace, &one.claim.note, KEY_BYTES + answer_bytes(one))
+        }));
         // A settlement writes the note too, if its claim was lost.
         all.iter_mut().for_each(|one| self.0.keys.seal_note(namespace, &mut one.claim));
-        self.settle_with_stored_notes(namespace, all).await
+        self.settle_with_stored_notes(namespace, all, &weights).await
     }
 
+    /// `weights` has one for each settlement in Redis.
     async fn settle_with_stored_notes(
         &self,
         namespace: &Name,
         mut all: Vec<Settle>,
+        weights: &[u64],
     ) -> Vec<Result<()>> {
         for Settle { claim, outcome } in &mut all {
             if let Outcome::Complete(answer) = outcome {
@@ -120,7 +152,7 @@ impl Idempotency {
             all.into_iter().partition(|one| one.claim.store == Store::Postgres);
         let (durable, fast) = tokio::join!(
             self.settle_in_ledger(namespace, durable),
-            self.0.redis.settle(namespace, &fast)
+            self.0.redis.settle(namespace, &fast, weights)
         );
         interleave(order, durable, fast).collect()
     }
@@ -134,23 +166,36 @@ impl Idempotency {
         namespace: &Name,
         claims: Vec<Claim>,
         max_wait: Duration,
+        room: &Room,
     ) -> Vec<Result<Decision>> {
         let give_up = Instant::now() + max_wait;
-        let copies = self.0.replays.find(namespace, &claims).await;
-        let unknown = claims.iter().zip(&copies).filter(|(_, copy)| copy.is_none());
-        let unknown: Vec<Claim> = unknown.map(|(claim, _)| claim.clone()).collect();
-        let mut decided = self.ask_ledger(namespace, unknown, give_up).await.map(Vec::into_iter);
+        let copies = self.0.replays.find(namespace, &claims, room).await;
+        let uncopied = claims.iter().zip(&copies).filter(|(_, copy)| **copy == Ok(None));
+        let uncopied: Vec<Claim> = uncopied.map(|(claim, _)| claim.clone()).collect();
 
-        let mut new_copies = Vec::new();
+        let decided = match self.ask_ledger(namespace, &uncopied, max_wait, give_up).await {
+            Ok(decided) => decided.into_iter().map(Ok).collect(),
+            Err(error) => uncopied.iter().map(|_| Err(error.clone())).collect(),
+        };
+        // Claims that were won must not be lost to the wait for another's answer.
+        let get = |place, size| async move {
+            let fetching = self.ledger()?.answer(namespace, place, size);
+            timeout_at(give_up, fetching).await.unwrap_or(Err(Error::NoRoom))
+        };
+        let mut decided = with_answers(room, &uncopied, decided, get).await.into_iter();
+
+        let (mut new_copies, mut copied) = (Vec::new(), HashSet::new());
         let decisions = claims.iter().zip(copies).map(|(claim, copy)| {
-            if let Some(record) = copy {
+            if let Some(record) = copy? {
                 return Ok(record.judge(claim));
             }
-            let decision = decided.as_mut().map_err(|error| error.clone())?.next();
-            if let Some(Decision::Replay { answer, expires_in }) = &decision {
+            let decision = decided.next().unwrap_or(Ok(Decision::Running))?;
+            if let Decision::Replay { answer, expires_in } = &decision
+                && copied.insert(claim.key)
+            {
                 new_copies.push(AnswerCopy::of(claim, answer, *expires_in));
             }
-            Ok(decision.unwrap_or(Decision::Running))
+            Ok(decision)
         });
         let decisions = decisions.collect();
         self.0.replays.keep(namespace, new_copies);
@@ -160,19 +205,32 @@ impl Idempotency {
     async fn ask_ledger(
         &self,
         namespace: &Name,
-        claims: Vec<Claim>,
+        claims: &[Claim],
+        max_wait: Duration,
         give_up: Instant,
-    ) -> Result<Vec<Decision>> {
+    ) -> Result<Vec<Decided>> {
         if claims.is_empty() {
             return Ok(Vec::new());
         }
-        let breaker = || self.0.ledger_breaker.lock().unwrap_or_else(PoisonError::into_inner);
-        if !breaker().admit(uptime()) {
+        let ledger = self.ledger()?;
+        // The time went on the copies, which says nothing about the ledger.
+        if Instant::now() >= give_up {
+            return Err(Error::NoRoom);
+        }
+        if !self.with_breaker(max_wait, |breaker| breaker.admit(uptime())) {
             return Err(silent());
         }
-        let decided = timeout_at(give_up, self.ledger()?.claim(namespace, claims)).await;
-        breaker().record(decided.is_ok(), uptime());
+        let decided = timeout_at(give_up, ledger.claim(namespace, claims.to_vec())).await;
+        self.with_breaker(max_wait, |breaker| breaker.record(decided.is_ok(), uptime()));
         decided.map_err(|_| silent())?
+    }
+
+    fn with_breaker<T>(&self, max_wait: Duration, act: impl FnOnce(&mut Breaker) -> T) -> T {
+        let mut breakers = self.0.ledger_breakers.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut breaker = breakers.remove(&max_wait).unwrap_or_default();
+        let result = act(&mut breaker);
+        breakers.insert(max_wait, breaker, 0);
+        result
     }
 
     async fn settle_in_ledger(&self, namespace: &Name, all: Vec<Settle>) -> Vec<Result<()>> {

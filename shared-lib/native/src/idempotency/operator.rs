@@ -73,7 +73,7 @@ impl Idempotency {
             (Resolution::DidNotRun, Store::Redis) => self.0.redis.forget(namespace, &claim).await,
             (Resolution::Ran(answer), _) => {
                 let ran = vec![Settle { claim, outcome: Outcome::Complete(answer) }];
-                self.settle_with_stored_notes(namespace, ran).await.into_iter().collect()
+                self.settle_with_stored_notes(namespace, ran, &[0]).await.into_iter().collect()
             }
         }
     }

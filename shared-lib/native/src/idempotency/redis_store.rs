@@ -6,13 +6,19 @@ use redis::{FromRedisValue, Value};
 use weir_core::{
     MILLISECOND,
     digest::Digest,
-    idempotency::{Claim, Decision, Outcome, Record, Settle, State, Store},
+    idempotency::{Claim, Decision, Outcome, Owner, Record, Settle, State, Store},
 };
 
-use super::entry::{Entry, decide};
-use crate::{Error, Name, Redis, Result, stores::redis::script};
+use super::entry::{Entry, decide, with_answers};
+use crate::{
+    Error, Name, Redis, Result,
+    budgets::{Room, Stored, Transfers, budgeted_script, count_not_kept},
+};
 
-script!(CLAIM, "claim.lua");
+budgeted_script!(CLAIM, "claim.lua");
+
+const WON: Value = Value::Int(1);
+const NO_ROOM: Value = Value::Int(0);
 
 /// Keys are spread over this many Cluster slots: enough to balance, and few enough to batch.
 const SLOTS: u8 = 64;
@@ -25,74 +31,113 @@ pub fn redis_key(namespace: &Name, kind: &str, key: &Digest) -> String {
     format!("weir:{{{namespace}.keys.{}}}:{kind}:{key}", slot_of(key))
 }
 
-pub struct RedisStore(pub Redis);
+pub struct RedisStore(pub Transfers);
 
-/// The script's verb, the claim, and an answer.
-type Call<'a> = (&'static str, &'a Claim, &'a [u8]);
+struct Call<'a> {
+    verb: &'static str,
+    claim: &'a Claim,
+    answer: &'a [u8],
+    weight: u64,
+}
 
 impl RedisStore {
-    pub async fn claim(&self, namespace: &Name, claims: &[Claim]) -> Vec<Result<Decision>> {
-        let verb = |claim: &Claim| if claim.recover { "recover" } else { "claim" };
-        let calls = claims.iter().map(|claim| (verb(claim), claim, &[][..])).collect();
-        let decision = |(reply, claim): (Result<Value>, &Claim)| match reply? {
-            Value::Int(1) => Ok(Decision::Won { recovery: false }),
+    /// `weights` has that of each claim's caller.
+    pub async fn claim(
+        &self,
+        namespace: &Name,
+        claims: &[Claim],
+        weights: &[u64],
+        room: &Room,
+    ) -> Vec<Result<Decision>> {
+        let calls = claims.iter().zip(weights).map(|(claim, &weight)| {
+            let verb = if claim.recover { "recover" } else { "claim" };
+            Call { verb, claim, answer: &[], weight }
+        });
+        let replies = self.run(namespace, calls.collect()).await;
+        let decided = replies.into_iter().zip(claims).map(|(reply, claim)| match reply? {
+            reply if reply == WON => Ok(decide(Some(&Entry::won_by(claim)), claim)),
+            reply if reply == NO_ROOM => Err(Error::NoRoom),
             reply => Ok(decide(entry(claim.key, reply)?.as_ref(), claim)),
-        };
-        self.run(namespace, calls).await.into_iter().zip(claims).map(decision).collect()
+        });
+        let get = |(key, owner), size| self.answer(namespace, key, owner, size);
+        with_answers(room, claims, decided.collect(), get).await
     }
 
-    pub async fn settle(&self, namespace: &Name, all: &[Settle]) -> Vec<Result<()>> {
-        let calls = all.iter().map(|Settle { claim, outcome }| match outcome {
-            Outcome::Complete(answer) => ("complete", claim, answer.as_deref().unwrap_or_default()),
-            Outcome::Release => ("release", claim, &[][..]),
-            Outcome::Unknown => ("unknown", claim, &[][..]),
+    async fn answer(
+        &self,
+        namespace: &Name,
+        key: Digest,
+        owner: Owner,
+        size: usize,
+    ) -> Result<Option<Vec<u8>>> {
+        let mut command = redis::cmd("HMGET");
+        command.arg(redis_key(namespace, "claim", &key)).arg("owner").arg("answer");
+        let (held_by, answer): (Option<Vec<u8>>, Option<Vec<u8>>) =
+            self.0.read(size, command).await?;
+        Ok(answer.filter(|_| held_by.is_some_and(|held_by| held_by == owner)))
+    }
+
+    pub async fn settle(
+        &self,
+        namespace: &Name,
+        all: &[Settle],
+        weights: &[u64],
+    ) -> Vec<Result<()>> {
+        let calls = all.iter().zip(weights).map(|(Settle { claim, outcome }, &weight)| {
+            let (verb, answer) = match outcome {
+                Outcome::Complete(answer) => ("complete", answer.as_deref()),
+                Outcome::Release => ("release", None),
+                Outcome::Unknown => ("unknown", None),
+            };
+            Call { verb, claim, answer: answer.unwrap_or_default(), weight }
         });
-        self.run(namespace, calls.collect())
-            .await
-            .into_iter()
-            .map(|reply| reply.map(drop))
-            .collect()
+        let replies = self.run(namespace, calls.collect()).await;
+        count_not_kept("answer", replies.iter().flatten().filter(|it| **it == NO_ROOM).count());
+        replies.into_iter().map(|reply| reply.map(drop)).collect()
     }
 
     pub async fn find(&self, namespace: &Name, key: Digest) -> Result<Option<Entry>> {
         let keys = [redis_key(namespace, "claim", &key)];
-        let (reply,): (Value,) = self.0.eval(&CLAIM, &keys, ("read", &[""; 7])).await?;
+        let (reply,): (Value,) = self.0.redis.eval(&CLAIM, &keys, ("read", &[""; 8])).await?;
         entry(key, reply)
     }
 
     pub async fn forget(&self, namespace: &Name, claim: &Claim) -> Result<()> {
-        self.run(namespace, vec![("forget", claim, &[])])
-            .await
-            .into_iter()
-            .try_for_each(|r| r.map(drop))
+        let call = Call { verb: "forget", claim, answer: &[], weight: 0 };
+        self.run(namespace, vec![call]).await.into_iter().try_for_each(|reply| reply.map(drop))
     }
 
     async fn run(&self, namespace: &Name, calls: Vec<Call<'_>>) -> Vec<Result<Value>> {
-        let run = |calls: Vec<Call<'_>>| {
+        let run = |redis: Redis, calls: Vec<Call<'_>>| {
             let keys: Vec<_> =
-                calls.iter().map(|call| redis_key(namespace, "claim", &call.1.key)).collect();
-            let arguments = calls.iter().map(|&(verb, claim, answer)| {
+                calls.iter().map(|call| redis_key(namespace, "claim", &call.claim.key)).collect();
+            let arguments = calls.iter().map(|&Call { verb, claim, answer, weight }| {
                 let credential = claim.credential.as_ref().map_or(&[][..], |digest| &digest.0);
                 let [deadline, ttl] =
                     [claim.deadline, claim.ttl].map(|us| us.div_ceil(MILLISECOND));
                 let (owner, fingerprint) = (&claim.owner[..], &claim.fingerprint.0[..]);
-                (verb, owner, fingerprint, credential, deadline, ttl, &claim.note, answer)
+                (verb, owner, fingerprint, credential, deadline, ttl, &claim.note, answer, weight)
             });
             let arguments = redis::ToRedisArgs::to_redis_args(&arguments.collect::<Vec<_>>());
-            async move { self.0.eval(&CLAIM, &keys, arguments).await }
+            async move { redis.eval(&CLAIM, &keys, arguments).await }
         };
-        self.0.per_slot(calls, |call| slot_of(&call.1.key), run).await
+        self.0.write(calls, |call| (slot_of(&call.claim.key), call.answer.len()), run).await
     }
 }
 
 fn entry(key: Digest, reply: Value) -> Result<Option<Entry>> {
-    type Fields = (String, Vec<u8>, Vec<u8>, Vec<u8>, u64, bool, String, Vec<u8>, u64);
+    type Fields = (String, Vec<u8>, Vec<u8>, Vec<u8>, u64, bool, String, Stored, u64);
     let parse = |reply: Value| {
         let (state, owner, fingerprint, credential, claimed, recovery, note, answer, expires_in) =
             Fields::from_redis_value(reply).ok()?;
+        let (answer, unfetched) = match answer {
+            Stored::Inline(answer) => (Some(answer), None),
+            Stored::Size(0) => (None, None),
+            Stored::Size(size) => (Some(Vec::new()), Some(size)),
+        };
         let state = match state.as_str() {
             "running" => State::Running,
-            "done" => State::Done((!answer.is_empty()).then_some(answer)),
+            "done" => State::Done(answer),
             _ => State::Unknown,
         };
         let record = Record {
@@ -111,6 +156,7 @@ fn entry(key: Digest, reply: Value) -> Result<Option<Entry>> {
             recovery,
             stored_note: note,
             owner,
+            unfetched,
         })
     };
     match reply {

@@ -2,11 +2,13 @@
 //! Postgres outage. Redis holds nothing else about these keys, so losing it changes no decision.
 
 use std::{
+    collections::{HashMap, HashSet},
     sync::{Mutex, PoisonError},
     time::Duration,
 };
 
 use serde_bytes::Bytes;
+use tokio::time::timeout;
 use weir_core::{
     MILLISECOND, Micros, SECOND,
     breaker::Breaker,
@@ -17,24 +19,29 @@ use weir_core::{
 
 use super::redis_store::{redis_key, slot_of};
 use crate::{
-    Name, Redis, Result,
+    Error, Name, Redis, Result,
     batcher::Batcher,
+    budgets::{Budget, Room, Stored, Transfers, budgeted_script, count_not_kept, fetch},
     stores::{now, uptime},
 };
+
+budgeted_script!(COPIES, "copies.lua");
 
 const FORMAT: u8 = 1;
 /// Most retries come soon, and Redis's memory is shared with the limits.
 const LONGEST_KEPT: Micros = 600 * SECOND;
 /// Postgres can answer instead, so a slow Redis is not waited for.
-const PATIENCE: Duration = Duration::from_millis(50);
+const READ_TIMEOUT: Duration = Duration::from_millis(50);
+const FETCH_TIMEOUT: Duration = Duration::from_millis(250);
+/// For copies on their way to Redis.
+const UNWRITTEN_BYTES: usize = 64 << 20;
 
 pub struct Replays {
-    redis: Redis,
-    reads: Batcher<(Name, Digest), Stored>,
+    transfers: Transfers,
+    reads: Batcher<(Name, Digest), Result<Option<Stored>>>,
     breaker: Mutex<Breaker>,
+    unwritten: Budget,
 }
-
-type Stored = Result<Option<Vec<u8>>>;
 
 /// A finished claim's key, its stored form and its life.
 pub struct AnswerCopy(Digest, Vec<u8>, Micros);
@@ -48,27 +55,50 @@ impl AnswerCopy {
 }
 
 impl Replays {
-    pub fn new(redis: Redis) -> Self {
-        let reader = redis.clone();
+    pub fn new(transfers: Transfers) -> Self {
+        let reader = transfers.redis.clone();
         let reads = Batcher::new(|_| 0, move |keys| read(reader.clone(), keys));
-        Self { redis, reads, breaker: Mutex::default() }
+        let unwritten = Budget::new(UNWRITTEN_BYTES);
+        Self { transfers, reads, breaker: Mutex::default(), unwritten }
     }
 
     fn breaker(&self) -> std::sync::MutexGuard<'_, Breaker> {
         self.breaker.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    pub async fn find(&self, namespace: &Name, claims: &[Claim]) -> Vec<Option<Record>> {
-        let mut values: Vec<Option<Vec<u8>>> = Vec::new();
-        if !claims.is_empty() && self.breaker().admit(uptime()) {
-            let keys = claims.iter().map(|claim| (namespace.clone(), claim.key)).collect();
-            let found = tokio::time::timeout(PATIENCE, self.reads.run(keys)).await;
-            let found = found.ok().and_then(Result::ok).unwrap_or_default();
-            self.breaker().record(found.iter().any(Result::is_ok), uptime());
-            values = found.into_iter().map(Result::unwrap_or_default).collect();
+    /// Each claim's copy, if it has one. The only error is [`Error::NoRoom`].
+    pub async fn find(
+        &self,
+        namespace: &Name,
+        claims: &[Claim],
+        room: &Room,
+    ) -> Vec<Result<Option<Record>>> {
+        let found = self.look_up(namespace, claims).await;
+        let wanted = claims.iter().filter_map(|it| Some((it.key, found.get(&it.key)?.clone())));
+        let get = |key, size| async move {
+            let command = redis::Cmd::get(redis_key(namespace, "done", &key));
+            timeout(FETCH_TIMEOUT, self.transfers.read(size, command)).await.unwrap_or(Ok(None))
+        };
+        let wanted = wanted.collect();
+        let mut values = fetch(room, wanted, get).await.into_iter();
+        let copy = |claim: &Claim| match found.get(&claim.key).and_then(|_| values.next()) {
+            Some(Ok(Some(value))) => Ok(record(&value)),
+            Some(Err(Error::NoRoom)) => Err(Error::NoRoom),
+            _ => Ok(None),
+        };
+        claims.iter().map(copy).collect()
+    }
+
+    async fn look_up(&self, namespace: &Name, claims: &[Claim]) -> HashMap<Digest, Stored> {
+        if claims.is_empty() || !self.breaker().admit(uptime()) {
+            return HashMap::new();
         }
-        values.resize(claims.len(), None);
-        values.into_iter().map(|value| record(&value?)).collect()
+        let keys: HashSet<Digest> = claims.iter().map(|claim| claim.key).collect();
+        let reads = keys.iter().map(|key| (namespace.clone(), *key)).collect();
+        let found = timeout(READ_TIMEOUT, self.reads.run(reads)).await;
+        let found = found.ok().and_then(Result::ok).unwrap_or_default();
+        self.breaker().record(found.iter().any(Result::is_ok), uptime());
+        keys.into_iter().zip(found).filter_map(|(key, found)| Some((key, found.ok()??))).collect()
     }
 
     /// Writes in the background. A copy that is lost costs one read of Postgres.
@@ -77,33 +107,36 @@ impl Replays {
         if copies.is_empty() || self.breaker().is_open() {
             return;
         }
-        let (redis, namespace) = (self.redis.clone(), namespace.clone());
+        let (room, count) = (self.unwritten.room(), copies.len());
+        copies.sort_by_key(|AnswerCopy(_, value, _)| value.len());
+        copies.retain(|AnswerCopy(_, value, _)| room.take(value.len()));
+        let (transfers, namespace) = (self.transfers.clone(), namespace.clone());
         tokio::spawn(async move {
-            let set = |copies: Vec<AnswerCopy>| {
-                let mut pipeline = redis::pipe();
-                for AnswerCopy(key, value, life) in copies {
-                    pipeline.pset_ex(
-                        redis_key(&namespace, "done", &key),
-                        value,
-                        life / MILLISECOND,
-                    );
-                }
-                let redis = &redis;
-                async move { redis.run_all::<Vec<()>>(&pipeline).await }
-            };
-            redis.per_slot(copies, |AnswerCopy(key, ..)| slot_of(key), set).await;
+            let set = |redis, copies| write(redis, &namespace, copies);
+            let slot_and_size = |copy: &AnswerCopy| (slot_of(&copy.0), copy.1.len());
+            let kept = transfers.write(copies, slot_and_size, set).await;
+            count_not_kept("copy", count - kept.iter().filter(|kept| **kept == Ok(true)).count());
+            drop(room);
         });
     }
 }
 
-async fn read(redis: Redis, keys: Vec<(Name, Digest)>) -> Result<Vec<Stored>> {
+async fn write(redis: Redis, namespace: &Name, copies: Vec<AnswerCopy>) -> Result<Vec<bool>> {
+    let (keys, arguments): (Vec<_>, Vec<_>) = copies
+        .into_iter()
+        .map(|AnswerCopy(key, value, life)| {
+            (redis_key(namespace, "done", &key), (value, life / MILLISECOND))
+        })
+        .unzip();
+    redis.eval(&COPIES, &keys, arguments).await
+}
+
+async fn read(redis: Redis, keys: Vec<(Name, Digest)>) -> Result<Vec<Result<Option<Stored>>>> {
     let get = |keys: Vec<&(Name, Digest)>| {
-        let mut command = redis::cmd("MGET");
-        for (namespace, key) in keys {
-            command.arg(redis_key(namespace, "done", key));
-        }
+        let keys: Vec<_> =
+            keys.into_iter().map(|(namespace, key)| redis_key(namespace, "done", key)).collect();
         let redis = &redis;
-        async move { redis.run(&command).await }
+        async move { redis.eval(&COPIES, &keys, None::<u8>).await }
     };
     Ok(redis.per_slot(&keys, |(namespace, key)| (namespace, slot_of(key)), get).await)
 }

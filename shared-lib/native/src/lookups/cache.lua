@@ -15,7 +15,7 @@
 -- ARGV[3..] for each operation, the arguments of the verb's function below
 --
 -- Returns what that function returns, for each operation. Times are in milliseconds.
-local FILL_MS, VERSION_MS, MAX_FIELDS = 3000, 60000, 96
+local FILL_MS, VERSION_MS, MAX_FIELDS, LEASE_BYTES = 3000, 60000, 96, 256
 local FENCE_MS, MAX_WRITERS = 300000, 128
 
 local verb, random = ARGV[1], ARGV[2]
@@ -45,23 +45,35 @@ local function hit(key, part, variant)
   local stamp = redis.call('HGET', key, 't' .. variant)
   if not stamp then return end
   local stored, expires = struct.unpack('>dd', stamp)
-  local answer = expires > now and redis.call('HGET', key, part .. variant)
-  return answer and { 'hit', answer, now - stored }
+  if expires <= now then return end
+  local field = part .. variant
+  local size = redis.call('HSTRLEN', key, field)
+  local answer = size
+  if fits_inline(size) then answer = redis.call('HGET', key, field) end
+  return answer and { 'hit', answer, now - stored, field .. stamp }
 end
 
 local verbs = {}
 
--- Returns { 'hit', answer, age }, { 'miss', version, 0 }, { 'filling', '', 0 } or { 'fenced', '', 0 }.
+local function no_hit(what, version)
+  return { what, version or '', 0, '' }
+end
+
+-- Returns { 'hit', the answer or its size, age, its field and stamp }, or else one of:
+--   'lease' and the version: this request is to fill it
+--   'miss' and the version: so may any other
+--   'filling' or 'bypass'
 function verbs.read(key, part, variant, missing_variant)
   local held = redis.call('HMGET', key, 'epoch', 'version', 'l' .. variant, 'fences')
-  if held[4] then return { 'fenced', '', 0 } end
+  if held[4] then return no_hit('bypass') end
   local version, lease = held[2], tonumber(held[3]) or 0
   if held[1] == epoch then
     local found = hit(key, part, variant) or missing_variant ~= '' and hit(key, 'd', missing_variant)
     if found then return found end
-    if lease > now then return { 'filling', '', 0 } end
-    if -lease > now then return { 'miss', version, 0 } end
+    if lease > now then return no_hit('filling') end
+    if -lease > now then return no_hit('miss', version) end
   end
+  if not may_keep_optional(LEASE_BYTES) then return no_hit('bypass') end
   -- Starting afresh also bounds a document that is asked for under ever-new variants.
   if held[1] ~= epoch or redis.call('HLEN', key) > MAX_FIELDS then
     version = random
@@ -70,14 +82,16 @@ function verbs.read(key, part, variant, missing_variant)
   end
   redis.call('HSET', key, 'l' .. variant, string.format('%d', now + FILL_MS))
   extend_ttl(key, VERSION_MS)
-  return { 'miss', version, 0 }
+  return no_hit('lease', version)
 end
 
 -- The version was read before the request was forwarded, so an answer that a write has overtaken
--- is never stored. `how` is 'store', 'uncacheable' or 'abandoned'.
+-- is never stored. `how` is 'store', 'uncacheable' or 'abandoned'. Returns 1 if Redis had no room.
 function verbs.finish(key, version, read_variant, how, variant, ttl, detail, meta)
   local held = redis.call('HMGET', key, 'epoch', 'version')
   if held[1] ~= epoch or held[2] ~= version then return 0 end
+  local is_dropped = how == 'store' and not may_keep_optional(#detail + #meta)
+  if is_dropped then how = 'uncacheable' end
   if how == 'uncacheable' or how == 'store' and variant ~= read_variant then
     redis.call('HSET', key, 'l' .. read_variant, string.format('%d', -(now + FILL_MS)))
   else
@@ -89,7 +103,7 @@ function verbs.finish(key, version, read_variant, how, variant, ttl, detail, met
     if meta ~= '' then redis.call('HSET', key, 'm' .. variant, meta) end
     extend_ttl(key, tonumber(ttl))
   end
-  return 0
+  return is_dropped and 1 or 0
 end
 
 function verbs.invalidate(key)

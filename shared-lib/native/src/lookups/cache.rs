@@ -1,5 +1,7 @@
 //! One collection of cached documents in Redis.
 
+use std::collections::HashMap;
+
 use redis::{FromRedisValue, ToRedisArgs};
 use weir_core::{
     MILLISECOND,
@@ -8,38 +10,87 @@ use weir_core::{
 };
 
 use super::jittered;
-use crate::{Name, Redis, Result, stores::redis::script};
+use crate::{
+    Error, Name, Redis, Result,
+    budgets::{Room, Stored, Transfers, budgeted_script, count_not_kept, fetch},
+};
 
-script!(CACHE, "cache.lua");
+budgeted_script!(CACHE, "cache.lua");
 
 const INVALIDATE_BATCH_SIZE: usize = 500;
 
 #[derive(Clone)]
 pub struct Collection {
-    redis: Redis,
+    transfers: Transfers,
     prefix: String,
 }
 
+/// The script's word, an answer or a version, the answer's age, and its field and stamp.
+type Found = (String, Stored, u64, Vec<u8>);
+type Finish<'a> = (&'a CacheEntry, &'a Version, &'a Fill);
+
 impl Collection {
-    pub fn new(redis: Redis, namespace: &Name, name: &Name) -> Self {
-        Self { redis, prefix: format!("weir:{{{namespace}.cache.{name}}}:") }
+    pub fn new(redis: impl Into<Transfers>, namespace: &Name, name: &Name) -> Self {
+        Self { transfers: redis.into(), prefix: format!("weir:{{{namespace}.cache.{name}}}:") }
     }
 
-    pub async fn read(&self, reads: &[&CacheRead]) -> Result<Vec<Cached>> {
-        let operations = reads.iter().map(|read| {
+    /// Identical reads are made once.
+    pub async fn read(&self, reads: &[CacheRead], room: &Room) -> Result<Vec<Result<Cached>>> {
+        let (mut operations, mut indexes, mut asked) = (Vec::new(), HashMap::new(), Vec::new());
+        for read in reads {
             let missing = read.missing_variant.as_ref().map_or(&[][..], |variant| variant);
             let part = if read.meta { "m" } else { "d" };
-            (&read.entry.document, (part, &read.entry.variant[..], missing))
-        });
-        let found: Vec<Option<(String, Vec<u8>, u64)>> =
-            self.run("read", operations.collect()).await?;
-        let cached = |(what, value, age): (String, Vec<u8>, u64)| match what.as_str() {
-            "hit" => Cached::Hit { answer: value, age: age * MILLISECOND },
-            "miss" => value.try_into().map_or(Cached::Bypass, Cached::Miss),
-            "filling" => Cached::Filling,
-            _ => Cached::Bypass,
+            let operation = (&read.entry.document, (part, &read.entry.variant[..], missing));
+            let index = *indexes.entry(operation).or_insert(operations.len());
+            let is_first = index == operations.len();
+            operations.extend(is_first.then_some(operation));
+            asked.push((index, is_first));
+        }
+        let found: Vec<Found> = self.run(&self.transfers.redis, "read", operations).await?;
+
+        let mut wanted = Vec::new();
+        for (read, (index, _)) in reads.iter().zip(&asked) {
+            if let Some((_, stored, _, place)) = found.get(*index).filter(|it| it.0 == "hit") {
+                wanted.push(((read.entry.document, place.clone()), stored.clone()));
+            }
+        }
+        let get = |(document, place), size| self.answer(document, place, size);
+        let mut answers = fetch(room, wanted, get).await.into_iter();
+
+        let cached = |(index, is_first): (usize, bool)| {
+            let Some((what, stored, age, _)) = found.get(index) else { return Ok(Cached::Bypass) };
+            Ok(match (what.as_str(), stored) {
+                ("hit", _) => {
+                    // If it has just been dropped, asking again gives a miss.
+                    let answer = answers.next().transpose()?.flatten().ok_or(Error::NoRoom)?;
+                    Cached::Hit { answer, age: age * MILLISECOND }
+                }
+                ("lease", _) if !is_first => Cached::Filling,
+                ("lease" | "miss", Stored::Inline(version)) => {
+                    version[..].try_into().map_or(Cached::Bypass, Cached::Miss)
+                }
+                ("filling", _) => Cached::Filling,
+                _ => Cached::Bypass,
+            })
         };
-        Ok(found.into_iter().map(|found| found.map_or(Cached::Bypass, cached)).collect())
+        Ok(asked.into_iter().map(cached).collect())
+    }
+
+    /// The answer that the script found, unless it has been dropped or replaced since.
+    async fn answer(
+        &self,
+        document: ShortDigest,
+        place: Vec<u8>,
+        size: usize,
+    ) -> Result<Option<Vec<u8>>> {
+        let Some((field, stamp)) = place.split_at_checked(1 + size_of::<ShortDigest>()) else {
+            return Ok(None);
+        };
+        let mut command = redis::cmd("HMGET");
+        command.arg(self.key(&document)).arg([b"t", &field[1..]].concat()).arg(field);
+        let (stamp_now, answer): (Option<Vec<u8>>, Option<Vec<u8>>) =
+            self.transfers.read(size, command).await?;
+        Ok(answer.filter(|_| stamp_now.as_deref() == Some(stamp)))
     }
 
     /// Fills come last, so that none outlives a write of the same batch.
@@ -59,15 +110,25 @@ impl Collection {
                 CacheWrite::Finish { entry, version, fill } => fills.push((entry, version, fill)),
             }
         }
-        self.run::<()>("fence", fences).await?;
+        self.run::<()>(&self.transfers.redis, "fence", fences).await?;
         self.invalidate(&invalid).await?;
         if clear {
             self.clear().await?;
         }
-        self.finish(&fills).await
+        let slot_and_size = |(.., fill): &Finish<'_>| match fill {
+            Fill::Store { detail, meta, .. } => {
+                (0, detail.len() + meta.as_ref().map_or(0, Vec::len))
+            }
+            Fill::Uncacheable | Fill::Abandoned => (0, 0),
+        };
+        let finish = |redis, fills| self.finish(redis, fills);
+        let dropped = self.transfers.write(fills, slot_and_size, finish).await;
+        count_not_kept("document", dropped.iter().filter(|it| **it == Ok(true)).count());
+        dropped.into_iter().try_for_each(|dropped| dropped.map(drop))
     }
 
-    async fn finish(&self, fills: &[(&CacheEntry, &Version, &Fill)]) -> Result<()> {
+    /// For each fill, whether it was dropped for want of memory.
+    async fn finish(&self, redis: Redis, fills: Vec<Finish<'_>>) -> Result<Vec<bool>> {
         let operations = fills.iter().map(|&(entry, version, fill)| {
             let none = &[][..];
             let (how, variant, ttl, detail, meta) = match fill {
@@ -80,24 +141,28 @@ impl Collection {
             };
             (&entry.document, (&version[..], &entry.variant[..], how, variant, ttl, detail, meta))
         });
-        self.run::<()>("finish", operations.collect()).await.map(drop)
+        self.run(&redis, "finish", operations.collect()).await
     }
 
     pub async fn invalidate(&self, documents: &[ShortDigest]) -> Result<()> {
         for chunk in documents.chunks(INVALIDATE_BATCH_SIZE) {
             let operations = chunk.iter().map(|document| (document, None::<u8>)).collect();
-            self.run::<()>("invalidate", operations).await?;
+            self.run::<()>(&self.transfers.redis, "invalidate", operations).await?;
         }
         Ok(())
     }
 
     pub async fn clear(&self) -> Result<()> {
-        self.redis.run(redis::cmd("DEL").arg(self.epoch_key())).await
+        self.transfers.redis.run(redis::cmd("DEL").arg(self.epoch_key())).await
     }
 
     /// What the keys of this collection, and of no other, start with.
     pub fn prefix(&self) -> &str {
         &self.prefix
+    }
+
+    fn key(&self, document: &ShortDigest) -> String {
+        self.prefix.clone() + &hex::encode(document)
     }
 
     fn epoch_key(&self) -> String {
@@ -106,6 +171,7 @@ impl Collection {
 
     async fn run<T: FromRedisValue>(
         &self,
+        redis: &Redis,
         verb: &str,
         operations: Vec<(&ShortDigest, impl ToRedisArgs + Sync)>,
     ) -> Result<Vec<T>> {
@@ -114,10 +180,8 @@ impl Collection {
         }
         let mut keys = vec![self.epoch_key(), [&self.prefix, "server"].concat()];
         let (documents, arguments): (Vec<_>, Vec<_>) = operations.into_iter().unzip();
-        keys.extend(
-            documents.into_iter().map(|key: &ShortDigest| self.prefix.clone() + &hex::encode(key)),
-        );
+        keys.extend(documents.into_iter().map(|key: &ShortDigest| self.key(key)));
         let random: Version = rand::random();
-        self.redis.eval(&CACHE, &keys, (verb, &random[..], arguments)).await
+        redis.eval(&CACHE, &keys, (verb, &random[..], arguments)).await
     }
 }

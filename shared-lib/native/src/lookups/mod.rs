@@ -22,7 +22,11 @@ use tokio::sync::oneshot;
 pub use upkeep::{BloomManager, Status};
 use weir_core::lookups::{CacheRead, CacheWrite, Cached, Check, Pages, PagesReply, Presence};
 
-use crate::{Background, Error, Name, Postgres, Redis, Result, grouped::in_groups};
+use crate::{
+    Background, Error, Name, Postgres, Redis, Result,
+    budgets::{Room, Transfers},
+    grouped::in_groups,
+};
 use cache::Collection;
 use clears::Clears;
 use directory::Directory;
@@ -30,7 +34,7 @@ use follower::Job;
 
 /// Answers the filter's questions about ids and documents.
 pub struct Lookups {
-    redis: Redis,
+    transfers: Transfers,
     directory: Directory,
     clears: Clears,
     _watchers: Vec<Background>,
@@ -41,7 +45,12 @@ impl Lookups {
     pub fn new(redis: Redis, sources: Vec<Postgres>, feed_retention: Duration) -> Self {
         let directory = Directory::new(redis.clone(), feed_retention);
         let watchers = sources.into_iter().enumerate().map(|(at, one)| directory.watch(at, one));
-        Self { redis, _watchers: watchers.collect(), directory, clears: Clears::default() }
+        Self {
+            transfers: redis.into(),
+            _watchers: watchers.collect(),
+            directory,
+            clears: Clears::default(),
+        }
     }
 
     pub fn definition(&self, namespace: &Name, name: &str) -> Result<Definition> {
@@ -68,17 +77,28 @@ impl Lookups {
     }
 
     pub async fn read_cache(&self, namespace: &Name, reads: Vec<CacheRead>) -> Vec<Result<Cached>> {
+        self.read_cache_within(namespace, reads, &Room::unlimited()).await
+    }
+
+    /// A hit that does not fit in `room` gets [`Error::NoRoom`].
+    pub async fn read_cache_within(
+        &self,
+        namespace: &Name,
+        reads: Vec<CacheRead>,
+        room: &Room,
+    ) -> Vec<Result<Cached>> {
         let read = |name: Name, reads: Vec<CacheRead>| async move {
             let current =
                 self.directory.find(namespace, &name).is_ok_and(|f| f.invalidator.is_current());
             if !current && reads.iter().any(|read| read.follows_feed) {
-                return Ok(vec![Cached::Bypass; reads.len()]);
+                return Ok(vec![Ok(Cached::Bypass); reads.len()]);
             }
             let collection = self.collection(namespace, &name);
             self.clears.before_read(&collection).await?;
-            collection.read(&Vec::from_iter(&reads)).await
+            collection.read(&reads, room).await
         };
-        per_name(reads, |read| &read.entry.collection, read).await
+        let found = per_name(reads, |read| &read.entry.collection, read).await;
+        found.into_iter().map(Result::flatten).collect()
     }
 
     pub async fn write_cache(&self, namespace: &Name, writes: Vec<CacheWrite>) -> Vec<Result<()>> {
@@ -90,7 +110,7 @@ impl Lookups {
     }
 
     fn collection(&self, namespace: &Name, name: &Name) -> Collection {
-        Collection::new(self.redis.clone(), namespace, name)
+        Collection::new(self.transfers.clone(), namespace, name)
     }
 
     async fn ask<T>(
