@@ -115,6 +115,10 @@ async fn sigterm_fails_readiness_keeps_serving_and_then_exits_cleanly() {
 async fn it_is_alive_but_not_ready_while_no_store_answers() {
     let service = Service::start(&["--redis", &format!("redis://{}", free_address())]).await;
     assert_eq!(service.client.get("/readyz").await.status, 503);
+    eventually("a proxy would eject it", async || {
+        service.client.get("/healthz?stores").await.status == 503
+    })
+    .await;
     for (content_type, body, expected) in [
         ("text/plain", wire::begin_batch("shop", 1), 415),
         (wire::CONTENT_TYPE, vec![9], 400),

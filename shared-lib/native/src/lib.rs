@@ -5,6 +5,7 @@
 
 mod background;
 mod batcher;
+pub mod budgets;
 mod durable;
 mod error;
 mod grouped;

@@ -44,7 +44,7 @@ pub fn add_to(cluster: Cluster, codec: Codec) -> Cluster {
         // `/readyz` would ping the stores for each check, and be slow whenever one of them is.
         http_health_check: HttpHealthCheck {
             host: "weir",
-            path: "/healthz",
+            path: "/healthz?stores",
             codec_client_type: codec,
         },
     };

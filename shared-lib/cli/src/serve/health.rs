@@ -8,15 +8,21 @@ use std::{
     time::Duration,
 };
 
-use axum::{Json, Router, extract::State, routing::get};
+use axum::{
+    Json, Router,
+    extract::{RawQuery, State},
+    routing::get,
+};
 use http::StatusCode;
 use metrics_exporter_prometheus::{Matcher, PrometheusBuilder, PrometheusHandle};
 use serde_json::{Value, json};
+use tokio::sync::Mutex;
 use weir::{Postgres, Redis};
 
 use super::Service;
 
 const PING_TIMEOUT: Duration = Duration::from_millis(800);
+const CHECK_AGAIN_AFTER: Duration = Duration::from_millis(150);
 const SIZES: [f64; 6] = [1.0, 4.0, 16.0, 64.0, 256.0, 1024.0];
 const SECONDS: [f64; 11] =
     [0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1.0];
@@ -26,6 +32,9 @@ pub struct Health {
     postgres: Option<Postgres>,
     metrics: PrometheusHandle,
     draining: AtomicBool,
+    was_ready: AtomicBool,
+    /// Held while `was_ready` is being found out, and for a moment afterwards.
+    checking: Arc<Mutex<()>>,
 }
 
 impl Health {
@@ -42,7 +51,14 @@ impl Health {
                 upkeep.run_upkeep();
             }
         });
-        Ok(Self { redis, postgres, metrics, draining: AtomicBool::new(false) })
+        Ok(Self {
+            redis,
+            postgres,
+            metrics,
+            draining: false.into(),
+            was_ready: true.into(),
+            checking: Arc::default(),
+        })
     }
 
     pub fn drain(&self) {
@@ -51,10 +67,33 @@ impl Health {
 }
 
 pub fn routes() -> Router<Arc<Service>> {
-    Router::new().route("/healthz", get(async || "ok\n")).route("/readyz", get(ready)).route(
+    Router::new().route("/healthz", get(alive)).route("/readyz", get(ready)).route(
         "/metrics",
         get(async |State(service): State<Arc<Service>>| service.health.metrics.render()),
     )
+}
+
+/// `/healthz?stores` also fails while the latest check of readiness did. It never waits for a store,
+/// so that a proxy can ask several times a second and tell a frozen replica by its silence.
+async fn alive(
+    State(service): State<Arc<Service>>,
+    RawQuery(query): RawQuery,
+) -> (StatusCode, &'static str) {
+    if query.as_deref() == Some("stores") {
+        if let Ok(turn) = service.health.checking.clone().try_lock_owned() {
+            let service = service.clone();
+            tokio::spawn(async move {
+                let (status, _) = ready(State(service.clone())).await;
+                service.health.was_ready.store(status.is_success(), Ordering::Relaxed);
+                tokio::time::sleep(CHECK_AGAIN_AFTER).await;
+                drop(turn);
+            });
+        }
+        if !service.health.was_ready.load(Ordering::Relaxed) {
+            return (StatusCode::SERVICE_UNAVAILABLE, "not ready\n");
+        }
+    }
+    (StatusCode::OK, "ok\n")
 }
 
 /// Ready while any store answers: with one of them down, the other's guards still need the service.

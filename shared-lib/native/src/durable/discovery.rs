@@ -6,11 +6,13 @@ use futures_util::future::join_all;
 use redis::Value;
 
 use super::{Kind, collection::ANNOUNCED, nodes::ask_nodes};
-use crate::{Redis, Result, stores::redis::script};
+use crate::{
+    Redis, Result,
+    stores::{redis::script, redis_cluster::slot_of},
+};
 
 script!(SCAN, "scan.lua");
 
-const SLOTS: u16 = 16_384;
 /// After a node's first lap, one page a call is enough.
 const FIRST_LAP_PAGES_PER_CALL: usize = 200;
 

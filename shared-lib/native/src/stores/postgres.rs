@@ -110,7 +110,8 @@ pub(crate) struct Session(Option<Object<Server>>);
 impl Session {
     /// Fails if a commit that reported success could still be undone by a failover.
     pub fn check_replicated(&self) -> Result<()> {
-        let cancelled = || Error::Postgres("the wait for the synchronous standby was cancelled".to_owned());
+        let cancelled =
+            || Error::Postgres("the wait for the synchronous standby was cancelled".to_owned());
         (!self.connection().has_unreplicated_commit()).then_some(()).ok_or_else(cancelled)
     }
 
