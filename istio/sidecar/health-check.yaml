@@ -25,7 +25,7 @@ spec:
           healthy_threshold: 1
           http_health_check:
             host: weir
-            path: /healthz
+            path: /healthz?stores
             codec_client_type: HTTP2
         common_lb_config:
           healthy_panic_threshold:

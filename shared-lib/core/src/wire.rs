@@ -75,6 +75,13 @@ impl Lane {
         Self { has_breaker: false, ..self }
     }
 
+    /// Puts an operation that carries many bytes in a lane of its own, so that small ones never
+    /// queue behind it.
+    #[must_use]
+    pub const fn carrying(self, bytes: usize) -> Self {
+        Self { number: self.number * 2 + (bytes > 64 << 10) as u8, ..self }
+    }
+
     /// The operation's name in metrics.
     pub fn kind(&self) -> &'static str {
         self.path.rsplit('/').next().unwrap_or_default()

@@ -11,7 +11,7 @@ use weir_core::{
     lookups::CacheRead,
     wire::{self, Operation},
 };
-use weir_tests::{PATIENCE, Redis, Service, eventually};
+use weir_tests::{Redis, Service, TIMEOUT, eventually};
 
 use super::{LARGE, ask, batch, fill, is_hit, read, serve};
 
@@ -90,7 +90,7 @@ async fn stalled_clients_are_timed_out_and_an_idle_connection_is_kept() {
     })
     .await;
     for mut socket in stalled {
-        let closed = timeout(PATIENCE, socket.read_to_end(&mut Vec::new())).await.is_ok();
+        let closed = timeout(TIMEOUT, socket.read_to_end(&mut Vec::new())).await.is_ok();
         assert!(closed);
     }
     assert!(is_healthy(&mut idle).await);

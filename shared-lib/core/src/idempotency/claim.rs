@@ -85,13 +85,10 @@ impl Operation for Settle {
     type Reply = ();
     const PATH: &'static str = "/v1/batch/settlements";
 
-    /// Large answers travel apart, so that small ones never queue behind them.
     fn lane(&self) -> Lane {
-        const LARGE_BYTES: usize = 64 << 10;
-        let is_large =
-            matches!(&self.outcome, Outcome::Complete(Some(it)) if it.len() > LARGE_BYTES);
-        let number = self.claim.store as u8 * 2 + u8::from(is_large);
-        Lane { number, ..Lane::to(Self::PATH) }.in_background()
+        let bytes =
+            if let Outcome::Complete(Some(answer)) = &self.outcome { answer.len() } else { 0 };
+        Lane { path: Self::PATH, ..self.claim.lane() }.carrying(bytes).in_background()
     }
 }
 

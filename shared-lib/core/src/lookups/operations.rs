@@ -166,6 +166,10 @@ impl Operation for CacheWrite {
     const PATH: &'static str = "/v1/batch/cache-writes";
 
     fn lane(&self) -> Lane {
-        Lane::to(Self::PATH).in_background()
+        let bytes = match self {
+            Self::Finish { fill: Fill::Store { detail, .. }, .. } => detail.len(),
+            _ => 0,
+        };
+        Lane::to(Self::PATH).carrying(bytes).in_background()
     }
 }
