@@ -69,6 +69,7 @@ services:
 
   redis:
     image: ${REDIS_IMAGE:-redis:8.8}
+    command: --maxmemory 256mb
     healthcheck: { <<: *health, test: [CMD, redis-cli, ping] }
 
   postgres:
