@@ -14,7 +14,8 @@ async fn goes_on_without_redis(stack: &Stack, traffic: &Traffic) {
     traffic.sees(&[LIMITS_REFUSE]).await;
     traffic.sees(&others).await;
     traffic.sees(&[(Kind::NoItem, "404 not_found")]).await;
-    assert!(stack.envoy.counter("limit__device__fallback").await > 0);
+    let fallbacks = async || stack.envoy.counter("limit__device__fallback").await;
+    eventually("it counts as an outage", async || fallbacks().await > 0).await;
 }
 
 async fn store_failures(stack: &Stack) -> f64 {
