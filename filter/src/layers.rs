@@ -27,7 +27,7 @@ impl Paths {
                 self.add_tree(path, &step.tree);
             }
             UseTree::Group(group) => {
-                group.items.iter().for_each(|it| self.add_tree(path.clone(), it))
+                group.items.iter().for_each(|it| self.add_tree(path.clone(), it));
             }
             UseTree::Name(last) => self.0.push([path, vec![last.ident.to_string()]].concat()),
             UseTree::Rename(_) | UseTree::Glob(_) => self.0.push(path),

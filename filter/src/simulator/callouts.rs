@@ -106,7 +106,7 @@ impl World {
                 Some(Trouble::LostReply) => return,
                 Some(Trouble::ServerError) => reply.status = 500,
                 Some(Trouble::Truncated) => {
-                    reply.body.truncate(world.rng.usize(..reply.body.len()))
+                    reply.body.truncate(world.rng.usize(..reply.body.len()));
                 }
                 // The first frame's kind, where its length is one byte.
                 Some(Trouble::Garbled) => reply.body[3] = 0x7f,

@@ -140,9 +140,9 @@ impl World {
         let is_direct = self.streams[id].has_response;
         for piece in [Piece::Headers(head(&answer), body.is_none())].into_iter().chain(body) {
             if is_direct {
-                self.receive(id, piece)
+                self.receive(id, piece);
             } else {
-                self.deliver(id, Side::Response, piece)
+                self.deliver(id, Side::Response, piece);
             }
         }
     }
@@ -150,7 +150,7 @@ impl World {
     /// Gives the stream's properties.
     pub fn close_stream(&mut self, id: StreamId) -> BTreeMap<String, Vec<u8>> {
         self.with_context(id, |context| {
-            (context.held, context.is_answered) = (Default::default(), true)
+            (context.held, context.is_answered) = (Default::default(), true);
         });
         self.call_filter(id, Side::Response, Event::Closed);
         let HttpStream { worker, context, call, .. } = self.streams[id];

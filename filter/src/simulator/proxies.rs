@@ -15,6 +15,8 @@ use crate::{
 /// Envoy sends each from within the one before it, and overflows its stack at about this many.
 const MAX_REPLIES_PER_CALLBACK: usize = 100;
 
+type Mishap = fn(&mut World);
+
 impl World {
     pub fn start_proxy(&mut self) {
         let process = Rc::new(Process {
@@ -53,7 +55,7 @@ impl World {
     /// Plans the faults that are not tied to one request.
     pub fn plan_mishaps(&mut self, during: u64) {
         let faults = &self.scenario.faults;
-        let kinds: [(bool, fn(&mut Self)); 8] = [
+        let kinds: [(bool, Mishap); 8] = [
             (faults.outages, Self::begin_outage),
             (faults.loses_a_replica, Self::lose_replica),
             (faults.floods, Self::flood),
@@ -228,7 +230,7 @@ impl World {
                     self.send_local_reply(self.stream_of(worker, context), answer, "");
                 }
                 Effect::Callout { root, id, callout } => {
-                    self.send_callout(worker, root, id, callout)
+                    self.send_callout(worker, root, id, callout);
                 }
                 Effect::Wake(root) => self.plan_wake(worker, root),
                 Effect::Tick(root, period) => {

@@ -60,7 +60,7 @@ async fn an_internal_redirect_is_one_request_for_keys_and_limits() {
         let stack = setup
             .envoy(move |envoy| {
                 envoy.edit_routes(|routes| {
-                    routes[0]["route"]["internal_redirect_policy"] = policy.clone()
+                    routes[0]["route"]["internal_redirect_policy"] = policy.clone();
                 });
             })
             .start()

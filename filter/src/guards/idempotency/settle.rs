@@ -36,7 +36,7 @@ impl Settler {
         let mut max_pause = MAX_PAUSE;
         match &mut outcome {
             Outcome::Complete(answer) => {
-                drop(answer.take_if(|answer| !reservation.grow(answer.len())))
+                drop(answer.take_if(|answer| !reservation.grow(answer.len())));
             }
             // An outage adds a release for each refused request. The later ones try less often, so
             // that together they are no flood.
