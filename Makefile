@@ -28,7 +28,7 @@ dist/weir.wasm: target/wasm32-unknown-unknown/wasm/weir_filter.wasm filter/expor
 	mkdir -p dist
 	@# The SDK exports every callback, and Envoy would enter the VM for those that Weir ignores.
 	"$(TOOLS)/bin/wasm-metadce" $(WASM_FEATURES) -f filter/exports.json $< -o $<.pruned >/dev/null
-	"$(TOOLS)/bin/wasm-opt" $(WASM_FEATURES) -O3 $<.pruned -o $@
+	"$(TOOLS)/bin/wasm-opt" $(WASM_FEATURES) -O3 --merge-similar-functions $<.pruned -o $@
 	@size=$$(wc -c < $@); [ $$size -lt 1000000 ] || \
 		{ echo "$@ has $$size bytes, and must stay under 1000000"; rm $@; exit 1; }
 
