@@ -2,7 +2,7 @@
 
 use std::rc::Rc;
 
-use weir_core::config::Policy;
+use weir_core::{config::Policy, outage::Probe};
 
 use super::redirect::Handover;
 use crate::{
@@ -29,7 +29,12 @@ pub struct Guards {
 
 impl Guards {
     pub fn new(runtime: &Rc<Runtime>, body_budget: &Budget, config: Policy) -> Self {
-        let outages = Rc::new(Outages::new(runtime.clone()));
+        let together = if config.registry.is_some() {
+            &[Probe::Registry, Probe::WIDE_LIMITS][..]
+        } else {
+            &[]
+        };
+        let outages = Rc::new(Outages::new(runtime.clone(), together));
         Self {
             tagger: Tagger::new(runtime.clone(), outages.clone(), &config),
             limiter: Limiter::new(runtime.clone(), outages, &config),

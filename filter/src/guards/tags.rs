@@ -105,7 +105,7 @@ impl Tagger {
         if let NoAnswer::Unproven(cause) = registry {
             return Err(cause);
         }
-        let limits = Probe::Limits { shard: None, wide: true };
+        let limits = Probe::WIDE_LIMITS;
         let may_fall_back = !self.denies_in_outage
             && Box::pin(self.outages.ask(&limits, limits)).await == Err(NoAnswer::Outage);
         may_fall_back.then_some(()).ok_or(Unanswered::NotSent)

@@ -60,6 +60,8 @@ impl Inquiry {
 
 pub struct Outages {
     runtime: Rc<Runtime>,
+    /// Parts that one request needs in turn. They are probed together, so that it waits only once.
+    needed_together: &'static [Probe],
     silence_for_outage: Duration,
     /// The longest that a probe has lately taken to be answered, and when that was.
     slowest: Cell<(Duration, Instant)>,
@@ -68,10 +70,11 @@ pub struct Outages {
 }
 
 impl Outages {
-    pub fn new(runtime: Rc<Runtime>) -> Self {
+    pub fn new(runtime: Rc<Runtime>, needed_together: &'static [Probe]) -> Self {
         let timeout = runtime.service.as_ref().map(|service| service.timeout).unwrap_or_default();
         Self {
             runtime,
+            needed_together,
             silence_for_outage: timeout.max(SILENCE_FOR_OUTAGE),
             slowest: Cell::default(),
             inquiries: RefCell::default(),
@@ -106,6 +109,7 @@ impl Outages {
                 Err(unanswered) => cause = unanswered,
             }
             self.inquire(part);
+            self.needed_together.iter().for_each(|&other| self.inquire(other));
         }
     }
 
@@ -184,11 +188,15 @@ impl Outages {
     /// A service that sheds the probe is at work, so that is an answer too.
     async fn probe(self: Rc<Self>, part: Probe) {
         let sent = clock::now();
-        if let Ok(()) | Err(Unanswered::Overloaded) = self.runtime.ask(&part).await {
-            let latency = clock::now().since(sent);
-            if latency >= self.recent_latency() {
-                self.slowest.set((latency, clock::now()));
-            }
+        let is_answered =
+            matches!(self.runtime.ask(&part).await, Ok(()) | Err(Unanswered::Overloaded));
+        let (latency, (_, seen)) = (clock::now().since(sent), self.slowest.get());
+        // A later probe that ends sooner, however it ends, shows that the service has caught up.
+        let is_slower = latency >= self.recent_latency();
+        if is_slower && is_answered || !is_slower && sent >= seen {
+            self.slowest.set((latency, clock::now()));
+        }
+        if is_answered {
             self.end_inquiry(part);
         }
     }

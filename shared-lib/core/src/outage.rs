@@ -25,6 +25,7 @@ pub enum Probe {
 }
 
 impl Probe {
+    pub const WIDE_LIMITS: Self = Self::Limits { shard: None, wide: true };
     pub const STORE_TIMEOUT: Duration = Duration::from_millis(200);
 
     /// All that these charges need.

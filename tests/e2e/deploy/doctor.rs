@@ -22,7 +22,11 @@ async fn the_demo_is_sound_until_its_stores_are_not() {
     let (envoy, redis, postgres) =
         (stack.envoy.admin.address, stack.redis.url(), stack.postgres().url());
     let all = format!("--envoy {envoy} --redis {redis} --postgres {postgres}");
+    stack.weir("key list").await;
     assert_eq!(faults(&all).await, ["problem bloom"]);
+    stack.postgres().run("create database empty").await;
+    let empty = format!("--envoy {envoy} --postgres {}", stack.postgres().url_of("empty"));
+    assert_eq!(faults(&empty).await, ["problem schema"]);
 
     stack.postgres().run("create table items (id bigint primary key)").await;
     stack.weir("bloom attach items --table items").await;

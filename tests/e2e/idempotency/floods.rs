@@ -57,3 +57,18 @@ async fn a_caller_of_large_detached_answers_is_routed_once_they_fill_its_share()
     stack.envoy.counts("idempotency__orders__ran", 7).await;
     assert_eq!(stack.envoy.counter("idempotency__orders__not_detached").await, 2);
 }
+
+#[tokio::test]
+async fn of_many_large_detached_answers_at_once_each_is_whole_or_an_error() {
+    let stack = in_redis(detached()).envoy(|envoy| envoy.workers = 1).start().await;
+    let held = (0..12).map(|key| large(&stack, key, 25 << 20).header("x-reply-when", "released"));
+    let release = async {
+        stack.app.until_runs(12).await;
+        stack.app.release();
+    };
+    let answers = tokio::join!(weir_tests::join_all(held.map(IntoFuture::into_future)), release).0;
+    let (whole, refused): (Vec<_>, Vec<_>) =
+        answers.iter().partition(|answer| answer.status == 201);
+    assert!(whole.len() == 5 && whole.iter().all(|answer| answer.body.len() >= 25 << 20));
+    assert!(refused.iter().all(|answer| answer.outcome() == "409 answer_not_stored"));
+}

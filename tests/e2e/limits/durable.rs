@@ -339,3 +339,20 @@ async fn with_no_postgres_doctor_names_a_redis_that_does_not_persist() {
     redis.run::<()>(&["ACL", "SETUSER", "default", "-config"]).await;
     assert_eq!(without_postgres(&redis, "doctor").await[0]["level"], "ok");
 }
+
+#[tokio::test]
+async fn a_record_that_the_databases_encoding_cannot_hold_holds_up_no_other() {
+    let Stores { redis, postgres } = Stores::start().await;
+    postgres.run("create database latin encoding 'LATIN1' locale 'C' template template0").await;
+    let store = DurableStore::new(weir::Postgres::new(&postgres.url_of("latin")).unwrap());
+    let registry = Registry::new(redis.client(), "shop".parse().unwrap()).with_store(Some(store));
+    for (number, line) in [(1, "上海"), (2, "b")] {
+        registry.apply([device(number, line)]).await.unwrap();
+    }
+    let saved = postgres.try_connect("latin").await.unwrap();
+    assert_eq!(
+        saved.query_one("select id from weir.records", &[]).await.unwrap().get::<_, &str>(0),
+        "d2"
+    );
+    assert_eq!(tags_of(&registry, "c1").await.unwrap(), json!({ "line": "上海" }));
+}

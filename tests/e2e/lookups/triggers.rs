@@ -153,3 +153,31 @@ async fn a_bulk_write_adds_few_rows_to_the_feed_and_drops_every_document_that_it
     stack.postgres().run("truncate items").await;
     eventually("it is truncated", async || item(&stack, 7).await.starts_with("404")).await;
 }
+
+#[tokio::test]
+async fn writes_through_a_parent_that_a_partitioned_table_gains_are_never_missed() {
+    let postgres = Postgres::start().await;
+    let schema = "create table items (id bigint) partition by list (id);
+        create table rest partition of items default;
+        create table parent (id bigint) partition by list (id)";
+    let follower = follow(&postgres, schema).await;
+    follower.until_ready().await;
+    postgres
+        .run("alter table parent attach partition items default; insert into parent values (1)")
+        .await;
+    assert_ne!(follower.presence(1).await, Presence::Absent);
+    follower.is_not_ready_because("has gained a parent").await;
+}
+
+#[tokio::test]
+async fn a_generated_id_is_fed_from_a_partition_with_another_layout() {
+    let postgres = Postgres::start().await;
+    let schema =
+        "create table items (junk integer, n integer, id bigint generated always as (n * 2) stored)
+            partition by range (n);
+        alter table items drop junk; create table rest partition of items default";
+    let follower = follow(&postgres, schema).await;
+    let writes =
+        [(8, "copy items (n) from program 'echo 4'"), (10, "insert into items values (5)")];
+    all_are_fed(&postgres, &follower, &writes).await;
+}

@@ -69,7 +69,7 @@ impl Detacher {
             return None;
         }
         let headers =
-            self.headers(exchange, detach).inspect_err(|why| self.report(rule, why)).ok()?;
+            self.headers(exchange, rule, detach).inspect_err(|why| self.report(rule, why)).ok()?;
         let (cluster, timeout) = (detach.cluster.clone(), detach.timeout.duration());
         let callout =
             Rc::new(Callout { cluster, timeout, headers, body: stream.body().take_bytes() });
@@ -96,7 +96,8 @@ impl Detacher {
             };
             let delivery = Delivery::of_detached(&mut answer).with_report(rule, &mut answer);
             if delivery != Delivery::NeverSent {
-                return Some(Ending { delivery, answer, is_whole: true });
+                let is_whole = !answer.body.ends_with(carried::CUT_OFF);
+                return Some(Ending { delivery, answer, is_whole });
             }
             if !stream.is_held() {
                 return None;
@@ -118,7 +119,7 @@ impl Detacher {
         answer: &Answer,
     ) -> bool {
         let bytes = answer.body.len();
-        bytes <= rule.max_answer.0.max(1 << 20)
+        bytes <= rule.max_answer.0.max(carried::ALWAYS_DELIVERED_BYTES)
             || !exchange.stream.is_held()
             || self.unread.add(caller, bytes)
     }
@@ -136,7 +137,12 @@ impl Detacher {
     }
 
     /// Or why the application would not get the same request as if it were routed.
-    fn headers(&self, exchange: &Exchange, detach: &Detach) -> Result<Headers, &'static str> {
+    fn headers(
+        &self,
+        exchange: &Exchange,
+        rule: &IdempotencyRule,
+        detach: &Detach,
+    ) -> Result<Headers, &'static str> {
         let mut headers = exchange.request.headers.clone();
         if !exchange.stream.body().trailers.is_empty() || headers.has("te") {
             return Err("a detached request and its answer carry no trailers");
@@ -153,7 +159,10 @@ impl Detacher {
         match self.target {
             Target::Listener => {
                 let held_back = hold_back(&mut headers);
-                headers.set(carried::HEADER, carried::encode(&held_back, &metadata()));
+                headers.set(
+                    carried::HEADER,
+                    carried::encode(&held_back, &metadata(), rule.max_answer.0),
+                );
                 headers.set(carried::ADDRESS_HEADER, address());
             }
             Target::Unstated

@@ -98,10 +98,12 @@ impl Runner {
         let (holder, key) = (held.holder, held.claim.key);
         self.finish(held, rule, exchange, &ending);
         match ending.delivery {
-            _ if !self.detacher.may_deliver(exchange, rule, holder, &ending.answer) => {
+            Delivery::Lost => exchange.fail(Verdict::Detached, &ending.answer),
+            _ if !ending.is_whole
+                || !self.detacher.may_deliver(exchange, rule, holder, &ending.answer) =>
+            {
                 exchange.refuse(&Decision::NotStored.refusal(key));
             }
-            Delivery::Lost => exchange.fail(Verdict::Detached, &ending.answer),
             _ => exchange.answer(Verdict::Detached, ending.answer, RouteHeaders::Included),
         }
         Sent::Detached { application_is_done }

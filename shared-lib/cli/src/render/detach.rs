@@ -48,8 +48,12 @@ pub fn listener(name: &str, routes: Routes) -> Listener {
         Mutation::set("x-weir-connection", "%CONNECTION_ID%"),
         Mutation::Remove(carried::ADDRESS_HEADER),
     ];
-    let restore =
-        Lua { default_source_code: DataSource::InlineString(include_str!("restore.lua")) };
+    let restore = Lua {
+        default_source_code: DataSource::InlineString(concat!(
+            include_str!("restore.lua"),
+            include_str!("bound.lua")
+        )),
+    };
     let mut manager = ConnectionManager {
         stat_prefix: Some("weir_detached".into()),
         headers: unchanged_headers(),

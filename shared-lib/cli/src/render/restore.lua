@@ -41,6 +41,8 @@ local function restore(handle)
   local next_word = carried:gmatch('[^ ]+')
   local held_back = parse(next_word(), next_word)
   local namespaces = parse(next_word(), next_word)
+  local max_answer = next_word()
+  if max_answer then metadata:set('weir', 'max_answer', parse(max_answer)) end
   remember(connection, next(namespaces) == nil)
   for i = 1, #held_back, 2 do headers:remove(held_back[i]) end
   for i = 1, #held_back, 2 do headers:add(held_back[i], held_back[i + 1]) end

@@ -20,9 +20,15 @@ pub const HEADER: &str = "x-weir-carried";
 /// Holds the client's address, as the first listener trusted it.
 pub const ADDRESS_HEADER: &str = "x-weir-address";
 
-/// Words with spaces between: a list of the headers' names and values, and then the metadata.
+/// `bound.lua` ends an answer with this if it had no room for the rest.
+pub const CUT_OFF: &[u8] = b"\0weir: this answer was cut off\0";
+/// It never cuts one this small, nor one that the rule would store.
+pub const ALWAYS_DELIVERED_BYTES: usize = 1 << 20;
+
+/// Words with spaces between: a list of the headers' names and values, the metadata, and the
+/// rule's `max_answer` if that is more than is always delivered.
 /// A word is `[`, `]`, `{`, `}`, `t`, `f`, `n` and a number, or `s` and percent-encoded text.
-pub fn encode(headers: &Headers, metadata: &Value) -> String {
+pub fn encode(headers: &Headers, metadata: &Value, max_answer: usize) -> String {
     let mut words = "[".to_owned();
     for (name, value) in headers.iter() {
         add_text(&mut words, name.as_bytes());
@@ -30,6 +36,9 @@ pub fn encode(headers: &Headers, metadata: &Value) -> String {
     }
     words.push_str(" ]");
     add_value(&mut words, metadata);
+    if max_answer > ALWAYS_DELIVERED_BYTES {
+        add_value(&mut words, &max_answer.into());
+    }
     words
 }
 

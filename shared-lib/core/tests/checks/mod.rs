@@ -128,7 +128,7 @@ pub fn heads(input: &[u8]) {
     cache_rules::conditional(&request, answer);
     let tags = Tags::read(&KEYED, &request, &Metadata(input));
     let _ = Caller::of(&KEYED, &KEYED.idempotency[0], &request, &tags, &Metadata(input));
-    carried::encode(&request.headers, &metadata::find(input, &[]).unwrap());
+    carried::encode(&request.headers, &metadata::find(input, &[]).unwrap(), input.len());
 
     for kind in [IdKind::Integer, IdKind::Uuid, IdKind::Text] {
         if let Some(id) = kind.parse(input) {

@@ -75,7 +75,10 @@ local function merged_device(id, saved, newer)
   if newer then
     newer = cjson.decode(newer)
     for group, value in pairs(newer.tags) do device.tags[group] = value end
-    for client, by_event in pairs(newer.clients) do device.clients[client] = by_event end
+    for client, by_event in pairs(newer.clients) do
+      -- An event does not take over what an operator has bound.
+      if device.clients[client] ~= false then device.clients[client] = by_event end
+    end
     if newer.order and newer.order > (device.order or '') then
       device.online, device.session, device.order = newer.online, newer.session, newer.order
     end

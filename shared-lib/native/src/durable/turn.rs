@@ -40,6 +40,8 @@ pub struct Turn<'a> {
     /// What this turn's records are saved as.
     version: Version,
     saved_until: Position,
+    /// Whether the database's encoding can hold any text.
+    is_unicode: bool,
     _permit: SemaphorePermit<'a>,
 }
 
@@ -57,7 +59,8 @@ impl<'a> Turn<'a> {
         within(TIMEOUT, session.batch_execute(BEGIN)).await?;
         let lock = "insert into weir.collections (name) values ($1)
                     on conflict (name) do update set name = excluded.name
-                    returning origin, version, saved_until, server";
+                    returning origin, version, saved_until, server,
+                        current_setting('server_encoding') in ('UTF8', 'SQL_ASCII') as is_unicode";
         let locked = within(LOCK_TIMEOUT, session.query_typed(lock, &typed(&[&name]))).await?;
         let locked = locked.first().ok_or(Error::Postgres("no row was locked".to_owned()))?;
         let (saved, saved_until) = (version(locked), Position(locked.get("saved_until")));
@@ -67,7 +70,9 @@ impl<'a> Turn<'a> {
         // From the clock, so that a database restored from a backup gives no version twice.
         let number = (saved.number.max(copied.number) + 1).max(now() as i64);
         let version = Version { number, ..saved };
-        let mut turn = Self { name, copy, session, fence, version, saved_until, _permit: permit };
+        let is_unicode = locked.get("is_unicode");
+        let mut turn =
+            Self { name, copy, session, fence, version, saved_until, is_unicode, _permit: permit };
         // A mark above the saved version means that Postgres is the older one, and Redis stands.
         if copied.number < saved.number {
             turn.restore(copied, saved, locked.get("server")).await?;
@@ -114,10 +119,24 @@ impl<'a> Turn<'a> {
             let (ids, values): (Vec<&str>, Vec<&str>) = records
                 .iter()
                 .map(|(id, value)| (id.as_str(), value.as_deref().unwrap_or_default()))
+                .filter(|(id, value)| self.can_save(id, value))
                 .unzip();
             self.query(sql, &[&self.name, &self.version.number, &ids, &values]).await?;
         }
         Ok(())
+    }
+
+    /// One record that Postgres refused would keep all that follow it from being saved.
+    fn can_save(&self, id: &str, value: &str) -> bool {
+        let fits = self.is_unicode || id.is_ascii() && value.is_ascii();
+        if !fits {
+            tracing::warn!(
+                collection = self.name,
+                id,
+                "kept only in Redis: the database is not UTF8"
+            );
+        }
+        fits
     }
 
     async fn restore(&mut self, copied: Version, saved: Version, last_server: &str) -> Result<()> {

@@ -30,7 +30,7 @@ use weir_core::{
 use crate::{
     Background, Error, Name, Postgres, Redis, Result,
     budgets::{Room, Transfers},
-    stores::uptime,
+    stores::{migrate, uptime},
 };
 use entry::{Decided, with_answers};
 use ledger::{Ledger, answer_bytes};
@@ -68,7 +68,7 @@ impl Idempotency {
             ledger: postgres.map(Ledger::new),
             ledger_breakers: Mutex::new(Lru::new(BREAKERS_BYTES)),
             replays: Replays::new(transfers.clone()),
-            redis: RedisStore(transfers),
+            redis: RedisStore::new(transfers),
             weights: Weights::default(),
             keys,
         };
@@ -84,6 +84,11 @@ impl Idempotency {
     /// Makes or upgrades the ledger's tables now.
     pub async fn migrate(&self) -> Result<()> {
         self.ledger()?.migrate().await
+    }
+
+    /// Whether a database has this release's ledger. This changes nothing.
+    pub async fn is_migrated(postgres: &Postgres) -> Result<bool> {
+        Ok(migrate::applied(postgres, migrate::LEDGER).await? == migrate::LEDGER.len())
     }
 
     /// Deletes expired keys from Postgres for as long as the result is kept. `weir serve` does this.
@@ -111,7 +116,7 @@ impl Idempotency {
             claims.into_iter().partition(|claim| claim.store == Store::Postgres);
         let (durable, fast) = tokio::join!(
             self.claim_in_ledger(namespace, durable, max_wait, &room),
-            self.0.redis.claim(namespace, &fast, &weights, &room)
+            self.0.redis.claim(namespace, &fast, &weights, max_wait, &room)
         );
         let decisions = interleave(order.iter().map(|(store, _)| *store), durable, fast);
         let open = |(decision, (_, key)): (Result<Decision>, &(Store, _))| match decision? {

@@ -1,6 +1,6 @@
 //! Claims that are kept in Redis alone.
 
-use std::time::{Duration, UNIX_EPOCH};
+use std::time::{Duration, Instant, UNIX_EPOCH};
 
 use redis::{FromRedisValue, Value};
 use weir_core::{
@@ -13,10 +13,13 @@ use super::entry::{Entry, decide, with_answers};
 use crate::{
     Error, Name, Redis, Result,
     budgets::{Room, Stored, Transfers, budgeted_script, count_not_kept},
+    stores::slots::{Access, Slots},
 };
 
 budgeted_script!(CLAIM, "claim.lua");
 
+/// A little less than the filter waits.
+const SETTLE_TIMEOUT: Duration = Duration::from_millis(4500);
 const WON: Value = Value::Int(1);
 const NO_ROOM: Value = Value::Int(0);
 
@@ -28,10 +31,17 @@ pub fn slot_of(key: &Digest) -> u8 {
 }
 
 pub fn redis_key(namespace: &Name, kind: &str, key: &Digest) -> String {
-    format!("weir:{{{namespace}.keys.{}}}:{kind}:{key}", slot_of(key))
+    format!("{}{kind}:{key}", prefix(namespace, slot_of(key)))
 }
 
-pub struct RedisStore(pub Transfers);
+fn prefix(namespace: &Name, slot: u8) -> String {
+    format!("weir:{{{namespace}.keys.{slot}}}:")
+}
+
+pub struct RedisStore {
+    transfers: Transfers,
+    slots: Slots,
+}
 
 struct Call<'a> {
     verb: &'static str,
@@ -41,19 +51,24 @@ struct Call<'a> {
 }
 
 impl RedisStore {
+    pub fn new(transfers: Transfers) -> Self {
+        Self { slots: Slots::new(transfers.redis.clone()), transfers }
+    }
+
     /// `weights` has that of each claim's caller.
     pub async fn claim(
         &self,
         namespace: &Name,
         claims: &[Claim],
         weights: &[u64],
+        max_wait: Duration,
         room: &Room,
     ) -> Vec<Result<Decision>> {
         let calls = claims.iter().zip(weights).map(|(claim, &weight)| {
             let verb = if claim.recover { "recover" } else { "claim" };
             Call { verb, claim, answer: &[], weight }
         });
-        let replies = self.run(namespace, calls.collect()).await;
+        let replies = self.run(namespace, calls.collect(), max_wait).await;
         let decided = replies.into_iter().zip(claims).map(|(reply, claim)| match reply? {
             reply if reply == WON => Ok(decide(Some(&Entry::won_by(claim)), claim)),
             reply if reply == NO_ROOM => Err(Error::NoRoom),
@@ -73,7 +88,7 @@ impl RedisStore {
         let mut command = redis::cmd("HMGET");
         command.arg(redis_key(namespace, "claim", &key)).arg("owner").arg("answer");
         let (held_by, answer): (Option<Vec<u8>>, Option<Vec<u8>>) =
-            self.0.read(size, command).await?;
+            self.transfers.read(size, command).await?;
         Ok(answer.filter(|_| held_by.is_some_and(|held_by| held_by == owner)))
     }
 
@@ -91,23 +106,34 @@ impl RedisStore {
             };
             Call { verb, claim, answer: answer.unwrap_or_default(), weight }
         });
-        let replies = self.run(namespace, calls.collect()).await;
+        let replies = self.run(namespace, calls.collect(), SETTLE_TIMEOUT).await;
         count_not_kept("answer", replies.iter().flatten().filter(|it| **it == NO_ROOM).count());
         replies.into_iter().map(|reply| reply.map(drop)).collect()
     }
 
     pub async fn find(&self, namespace: &Name, key: Digest) -> Result<Option<Entry>> {
         let keys = [redis_key(namespace, "claim", &key)];
-        let (reply,): (Value,) = self.0.redis.eval(&CLAIM, &keys, ("read", &[""; 8])).await?;
+        let (reply,): (Value,) =
+            self.transfers.redis.eval(&CLAIM, &keys, ("read", &[""; 8])).await?;
         entry(key, reply)
     }
 
     pub async fn forget(&self, namespace: &Name, claim: &Claim) -> Result<()> {
         let call = Call { verb: "forget", claim, answer: &[], weight: 0 };
-        self.run(namespace, vec![call]).await.into_iter().try_for_each(|reply| reply.map(drop))
+        self.run(namespace, vec![call], SETTLE_TIMEOUT)
+            .await
+            .into_iter()
+            .try_for_each(|reply| reply.map(drop))
     }
 
-    async fn run(&self, namespace: &Name, calls: Vec<Call<'_>>) -> Vec<Result<Value>> {
+    /// A Cluster node that hangs fails only its own calls, and after the first of them at once.
+    async fn run(
+        &self,
+        namespace: &Name,
+        calls: Vec<Call<'_>>,
+        timeout: Duration,
+    ) -> Vec<Result<Value>> {
+        let deadline = Instant::now() + timeout;
         let run = |redis: Redis, calls: Vec<Call<'_>>| {
             let keys: Vec<_> =
                 calls.iter().map(|call| redis_key(namespace, "claim", &call.claim.key)).collect();
@@ -119,9 +145,14 @@ impl RedisStore {
                 (verb, owner, fingerprint, credential, deadline, ttl, &claim.note, answer, weight)
             });
             let arguments = redis::ToRedisArgs::to_redis_args(&arguments.collect::<Vec<_>>());
-            async move { redis.eval(&CLAIM, &keys, arguments).await }
+            let first = calls.first().filter(|_| redis.is_cluster());
+            let slot =
+                self.slots.get(prefix(namespace, first.map_or(0, |call| slot_of(&call.claim.key))));
+            slot.call(Some(deadline), async move {
+                Ok((redis.eval(&CLAIM, &keys, arguments).await?, Access::Write))
+            })
         };
-        self.0.write(calls, |call| (slot_of(&call.claim.key), call.answer.len()), run).await
+        self.transfers.write(calls, |call| (slot_of(&call.claim.key), call.answer.len()), run).await
     }
 }
 

@@ -12,11 +12,11 @@ use weir_core::{
     limits::{Charge, Charges, Verdict, Verdicts, admits},
 };
 
-use super::{
-    script::{self, Call, Purpose},
-    slots::{Slot, Slots},
+use super::script::{self, Call, Purpose};
+use crate::{
+    Name, Redis, Result,
+    stores::slots::{Slot, Slots},
 };
-use crate::{Name, Redis, Result};
 
 pub struct Batch<'b> {
     pub redis: &'b Redis,

@@ -6,7 +6,6 @@ mod operator;
 mod overrides;
 mod prober;
 mod script;
-mod slots;
 
 use std::{
     sync::Arc,
@@ -23,11 +22,10 @@ use weir_core::{
     limits::{Charges, Debt, Verdict},
 };
 
-use crate::{Background, Name, Redis, Result};
+use crate::{Background, Name, Redis, Result, stores::slots::Slots};
 use activity::Activity;
 use batch::Batch;
 use script::Purpose;
-use slots::Slots;
 
 const PUBLISH_EVERY: Duration = Duration::from_secs(1);
 

@@ -5,11 +5,11 @@ use std::sync::Arc;
 use futures_util::future::{join_all, try_join_all};
 use weir_core::outage::Probe;
 
-use super::{
-    Limiter,
-    slots::{Slot, Slots},
+use super::Limiter;
+use crate::{
+    Name, Redis, Result,
+    stores::slots::{Slot, Slots},
 };
-use crate::{Name, Redis, Result};
 
 pub struct Prober {
     registry: Slots,

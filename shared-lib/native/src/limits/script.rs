@@ -8,12 +8,12 @@ use weir_core::{
     limits::{Algorithm, Charge, Quota, Verdict, Wait},
 };
 
-use super::slots::Access;
 use crate::{
     Name, Redis, Result,
     stores::{
         redis::script,
         redis_cluster::{SLOTS, slot_of},
+        slots::Access,
     },
 };
 

@@ -8,6 +8,7 @@ pub(crate) mod redis;
 pub(crate) mod redis_cluster;
 mod redis_link;
 mod redis_topology;
+pub(crate) mod slots;
 
 use std::{
     sync::Arc,

@@ -2,7 +2,10 @@
 
 use std::time::{Duration, Instant};
 
-use weir::limits::{Limiter, Prober};
+use weir::{
+    idempotency::{AnswerKeys, Idempotency, Store},
+    limits::{Limiter, Prober},
+};
 use weir_core::{
     SECOND,
     limits::{Charge, Charges, Quota, Shard},
@@ -11,7 +14,7 @@ use weir_core::{
 use weir_tests::{Redis, eventually, free_address, sleep_ms};
 
 use super::until_reply_has;
-use crate::limits::charge;
+use crate::{idempotency::ledger::claim, limits::charge};
 
 /// One shard on each node. The wide limits of the namespace `b` are on the first.
 const PLACES: [u8; 3] = [40, 128, 220];
@@ -127,4 +130,21 @@ async fn work_whose_deadline_has_passed_is_never_sent() {
     })
     .await;
     assert_eq!(replies, vec![Ok(SIZE - 1); 3]);
+}
+
+#[tokio::test]
+async fn keys_in_redis_on_the_other_nodes_go_on_being_claimed() {
+    let (nodes, url) = three_primaries().await;
+    let idempotency =
+        Idempotency::new(weir::Redis::new(&url).unwrap(), None, AnswerKeys::default());
+    let won = async |keys: std::ops::Range<usize>| {
+        let claims = keys.map(|key| claim(Store::Redis, key)).collect();
+        let decided =
+            idempotency.claim(&"b".parse().unwrap(), claims, Duration::from_secs(2)).await;
+        decided.iter().filter(|decision| decision.is_ok()).count()
+    };
+    assert_eq!(won(0..300).await, 300);
+    nodes[1].process.freeze();
+    let (first, later) = (won(300..600).await, won(600..900).await);
+    assert!((120..280).contains(&first) && (120..280).contains(&later), "{first} {later}");
 }

@@ -46,8 +46,10 @@ pub async fn run(args: &Args, output: Output) -> Result<()> {
         }
     }
     let redis = args.redis.as_ref().map(RedisArgs::open).transpose()?;
-    if let (Some(redis), None) = (&redis, args.postgres.open()?) {
-        stores::check_persistence(redis, &mut report).await;
+    match (args.postgres.open()?, &redis) {
+        (Some(postgres), _) => stores::check_schema(&postgres, &configs, &mut report).await,
+        (None, Some(redis)) => stores::check_persistence(redis, &mut report).await,
+        (None, None) => {}
     }
     stores::check(redis, args.sources.open(&args.postgres)?, &configs, &mut report).await;
 

@@ -4,6 +4,7 @@ use std::{collections::BTreeSet, time::Duration};
 
 use weir::{
     Postgres, Redis,
+    idempotency::{Idempotency, Store},
     lookups::{BloomManager, Definition},
 };
 use weir_core::config::Policy;
@@ -33,6 +34,17 @@ pub async fn check_persistence(redis: &Redis, report: &mut Report) {
     }
 }
 
+/// A database that does not answer is left to [`check`].
+pub async fn check_schema(postgres: &Postgres, configs: &[Policy], report: &mut Report) {
+    if let Ok(false) = with_timeout(Idempotency::is_migrated(postgres)).await {
+        let is_needed =
+            configs.iter().flat_map(|it| &it.idempotency).any(|rule| rule.store == Store::Postgres);
+        let finding = "the ledger's tables are missing or old, so new keys get 503; `weir key list` as \
+                       the schema's owner makes them, or says why it cannot";
+        report.add(if is_needed { Problem } else { Level::Warning }, "schema", finding);
+    }
+}
+
 pub async fn check(
     redis: Option<Redis>,
     databases: Vec<(String, Postgres)>,
@@ -59,11 +71,11 @@ pub async fn check(
     for (name, database) in databases {
         match with_timeout(Definition::all(&database)).await {
             Ok(found) => {
-                report.add(Level::Ok, "postgres", format!("the database `{name}` answers"));
+                report.add(Level::Ok, "postgres", format!("the source `{name}` answers"));
                 attached = attached.map(|all| all.into_iter().chain(found).collect());
             }
             Err(error) => {
-                report.add(Problem, "postgres", format!("the database `{name}`: {error}"));
+                report.add(Problem, "postgres", format!("the source `{name}`: {error}"));
                 attached = None;
             }
         }

@@ -78,7 +78,7 @@ begin
                 'a trigger on %s is missing or not ENABLE ALWAYS; attach the bloom again',
                 relation::regclass
             )
-            when link = '' and a.attinhcount > 0 then format(
+            when exists (select from pg_inherits where inhrelid = path[1]) then format(
                 '%s has gained a parent, whose writes its triggers do not see; attach the bloom again',
                 table_name
             )
@@ -301,7 +301,8 @@ $function$;
 
 -- Statement triggers are the cheap ones, but they miss logical replication, a partition that is made
 -- later, and writes through a parent table. A row trigger covers those.
-create function weir.add_triggers(bloom_id integer, place integer, relation regclass, body text)
+-- They also miss a generated column in a partition whose columns are laid out unlike its parent's.
+create function weir.add_triggers(bloom_id integer, place integer, relation regclass, column_name text)
 returns void
 language plpgsql
 as $function$
@@ -316,12 +317,16 @@ begin
     execute format(
         'create function %s returns trigger language plpgsql security definer
         set search_path = pg_catalog, pg_temp set jit = off set enable_hashagg = off
-        set plan_cache_mode = force_generic_plan as %L', handler, body);
+        set plan_cache_mode = force_generic_plan as %L',
+        handler, weir.trigger_body(bloom_id, column_name, place = 1));
     execute format(
         'create trigger %s after insert or update or delete on %s for each row execute function %s',
         name, relation, handler);
     execute format('alter table %s enable always trigger %s', relation, name);
-    if exists (select from pg_inherits where inhrelid = relation) then
+    if exists (select from pg_inherits where inhrelid = relation) or exists (
+        select from pg_partition_tree(relation) join pg_attribute on attrelid = relid
+        where attname = column_name::name and attgenerated <> ''
+    ) then
         return;
     end if;
 
@@ -401,8 +406,7 @@ begin
         select bloom_id, place, format('%s.%I', relnamespace::regnamespace, relname), columns[place]
         from pg_class where oid = relation;
 
-        perform weir.add_triggers(
-            bloom_id, place, relation, weir.trigger_body(bloom_id, columns[place], place = 1));
+        perform weir.add_triggers(bloom_id, place, relation, columns[place]);
     end loop;
     refusal := (weir.signature(bloom_id)).problem;
     if refusal is not null then
