@@ -131,6 +131,9 @@ async fn only_the_owner_ends_a_claim_and_a_release_may_overtake_it() {
         assert_eq!(try_claims(&keys, "other", vec![claim(store, 1)]).await, won);
 
         settle(&retry, Outcome::Release).await;
+        for _ in 0..100 {
+            settle(&claim(store, 1), Outcome::Release).await;
+        }
         assert_ne!(try_claims(&keys, "shop", vec![late]).await, won);
         assert_eq!(try_claims(&keys, "shop", vec![claim(store, 1)]).await, won);
     }

@@ -1,5 +1,7 @@
 -- Ends each claim, and returns the owners whose claims are now done. Keys must be distinct.
 -- Each of `states` is 'done', 'released', or 'running' for an outcome that is unknown.
+-- A claim that a partition held up can land after its own release and many retries, so 256 releases
+-- are remembered.
 -- The expiry is set anew, because a claim's own is long enough to outlast any request.
 -- The function of this name that takes booleans stays, for replicas of 0.1.0.
 create function weir.settle(
@@ -26,7 +28,7 @@ begin
         ) as asked (key, namespace, owner, fingerprint, credential, deadline, ttl, note, state, answer)
         order by key, namespace collate "C"
         on conflict (key, namespace) do update set
-            released = (excluded.released || held.released)[1:8],
+            released = (excluded.released || held.released)[1:256],
             state = case
                 when excluded.state <> 'released' then excluded.state
                 -- Releasing a recovery leaves the earlier attempt as unknown as it was.
