@@ -42,8 +42,8 @@ pub enum Proxy {
     Cache,
 }
 
-fn cell((tag, most): (&str, u32)) -> Value {
-    let quota = json!({ "rate": most, "period": format!("{PERIOD_SECONDS}s") });
+fn cell((tag, max): (&str, u32)) -> Value {
+    let quota = json!({ "rate": max, "period": format!("{PERIOD_SECONDS}s") });
     json!({ "name": tag, "per": [tag], "cell": quota })
 }
 
@@ -105,7 +105,7 @@ impl Proxy {
             Self::DetachedUncached => with(detached, json!({ "memory": { "replays": "1KB" } })),
             Self::Bloom => json!({ "lookups": [items] }),
             Self::Cache => {
-                json!({ "lookups": [with(items, json!({ "cache": { "ttl": "10m" } }))] })
+                json!({ "lookups": [with(items, json!({ "cache": { "ttl": "10m", "public": true } }))] })
             }
         })
     }

@@ -11,7 +11,7 @@
 -- the claim or the answer; nil if the key has no claim or the verb ends a claim; or else
 -- { state, owner, fingerprint, credential, claimed, recovery, note, answer or its size,
 -- milliseconds to expiry }, where a running claim past its deadline is 'unknown'.
-local OWNER_BYTES, MAX_RELEASES, TOMBSTONE_MS = 16, 8, 600000
+local OWNER_BYTES, MAX_RELEASES, TOMBSTONE_MS = 16, 256, 600000
 -- The shares of Redis's memory up to which a light and a heavy caller get new claims, and have
 -- answers kept. Claims stop first, and the rest is left to the limits.
 local LIGHT_CLAIMS, HEAVY_CLAIMS, LIGHT_ANSWERS, HEAVY_ANSWERS = 0.9, 0.7, 0.95, 0.85
