@@ -44,6 +44,13 @@ impl Visit<'_> for Paths {
         self.0.push(path.segments.iter().map(|segment| segment.ident.to_string()).collect());
     }
 
+    /// In a file's own tests, `super` is the file itself.
+    fn visit_item_mod(&mut self, item: &syn::ItemMod) {
+        if item.ident != "tests" {
+            syn::visit::visit_item_mod(self, item);
+        }
+    }
+
     fn visit_visibility(&mut self, _: &syn::Visibility) {}
 }
 
