@@ -125,9 +125,9 @@ impl Limiter {
 
         // Until the store has been charged for an outage, only this Envoy knows what is left.
         let is_unpaid =
-            counts_locally && charges.iter().any(|charge| self.debts.may_be_unpaid(charge));
+            || counts_locally && charges.iter().any(|charge| self.debts.may_be_unpaid(charge));
         let mut counted = None;
-        if is_unpaid && !self.outages.is_down(part) {
+        if is_unpaid() && !self.outages.is_down(part) {
             let verdicts = Box::pin(self.local.charge(charges)).await?;
             if !limits::admits(charges, &verdicts) {
                 return Ok(verdicts);
@@ -144,6 +144,14 @@ impl Limiter {
         };
         for (charge, verdict) in charges.iter().zip(&verdicts) {
             verdict.inspect(|&verdict| self.refusals.borrow_mut().remember(charge, verdict, asked));
+        }
+        // Another worker may have fallen back while this request waited for the store.
+        if counted.is_none() && limits::admits(charges, &verdicts) && is_unpaid() {
+            let local = Box::pin(self.local.charge(charges)).await?;
+            if !limits::admits(charges, &local) {
+                return Ok(local);
+            }
+            counted = Some(local);
         }
         if counts_locally {
             self.local.follow_store(charges, &verdicts, counted.is_some());
