@@ -30,16 +30,16 @@ pub struct Guards {
 impl Guards {
     pub fn new(runtime: &Rc<Runtime>, body_budget: &Budget, config: Policy) -> Self {
         let together = if config.registry.is_some() {
-            &[Probe::Registry, Probe::WIDE_LIMITS][..]
+            vec![Probe::Registry, Probe::WIDE_LIMITS]
         } else {
-            &[]
+            Vec::new()
         };
         let outages = Rc::new(Outages::new(runtime.clone(), together));
         Self {
             tagger: Tagger::new(runtime.clone(), outages.clone(), &config),
-            limiter: Limiter::new(runtime.clone(), outages, &config),
+            limiter: Limiter::new(runtime.clone(), outages.clone(), &config),
             idempotency: Idempotency::new(runtime.clone(), body_budget.clone(), &config),
-            lookups: Lookups::new(runtime.clone(), &config),
+            lookups: Lookups::new(runtime.clone(), outages, &config),
             handover: Handover::new(&config.namespace),
             has_trusted_headers: config.idempotency.iter().any(idempotency::writes_trusted_headers),
             forwards_tags: config.tags.values().any(|tag| tag.forward.is_some()),

@@ -103,8 +103,7 @@ impl<'f> HttpFlow<'f> {
             }
         };
         // Boxed, so that this rare path does not make every request's task larger.
-        Box::pin(lookups.fences.around(writes, write)).await;
-        Ok(())
+        Ok(Box::pin(lookups.fences.around(writes, write)).await?)
     }
 
     /// Also shows the tags to the application and to access logs.

@@ -107,7 +107,7 @@ impl Tagger {
         }
         let limits = Probe::WIDE_LIMITS;
         let may_fall_back = !self.denies_in_outage
-            && Box::pin(self.outages.ask(&limits, limits)).await == Err(NoAnswer::Outage);
+            && Box::pin(self.outages.ask(&limits, &limits)).await == Err(NoAnswer::Outage);
         may_fall_back.then_some(()).ok_or(Unanswered::NotSent)
     }
 
@@ -119,7 +119,7 @@ impl Tagger {
             count(RegistryOutcome::Cached);
             return Ok(entry.device.clone());
         }
-        let device = match self.outages.ask(&question, Probe::Registry).await {
+        let device = match self.outages.ask(&question, &Probe::Registry).await {
             Ok(device) => device,
             Err(no_answer) => {
                 // While the registry does not answer, an old entry is better than none.

@@ -61,7 +61,7 @@ impl Inquiry {
 pub struct Outages {
     runtime: Rc<Runtime>,
     /// Parts that one request needs in turn. They are probed together, so that it waits only once.
-    needed_together: &'static [Probe],
+    needed_together: Vec<Probe>,
     silence_for_outage: Duration,
     /// The longest that a probe has lately taken to be answered, and when that was.
     slowest: Cell<(Duration, Instant)>,
@@ -70,7 +70,7 @@ pub struct Outages {
 }
 
 impl Outages {
-    pub fn new(runtime: Rc<Runtime>, needed_together: &'static [Probe]) -> Self {
+    pub fn new(runtime: Rc<Runtime>, needed_together: Vec<Probe>) -> Self {
         let timeout = runtime.service.as_ref().map(|service| service.timeout).unwrap_or_default();
         Self {
             runtime,
@@ -85,7 +85,7 @@ impl Outages {
     pub async fn ask<O: Operation>(
         self: &Rc<Self>,
         operation: &O,
-        part: Probe,
+        part: &Probe,
     ) -> Result<O::Reply, NoAnswer> {
         let (mut attempts, mut cause) = (0, Unanswered::NotSent);
         loop {
@@ -109,27 +109,27 @@ impl Outages {
                 Err(unanswered) => cause = unanswered,
             }
             self.inquire(part);
-            self.needed_together.iter().for_each(|&other| self.inquire(other));
+            self.needed_together.iter().for_each(|other| self.inquire(other));
         }
     }
 
     /// An outage in which the service has answered nothing at all is one of every part.
-    pub fn is_down(&self, part: Probe) -> bool {
+    pub fn is_down(&self, part: &Probe) -> bool {
         let last_answered =
             self.runtime.service.as_ref().map(|service| service.last_answered.get());
         let mut inquiries = self.inquiries.borrow_mut();
         let outage = inquiries.iter_mut().find(|(about, inquiry)| {
-            inquiry.is_outage && (**about == part || last_answered <= Some(inquiry.began))
+            inquiry.is_outage && (*about == part || last_answered <= Some(inquiry.began))
         });
         outage.map(|(_, inquiry)| inquiry.last_needed = clock::now()).is_some()
     }
 
-    async fn finding(&self, part: Probe) -> Finding {
+    async fn finding(&self, part: &Probe) -> Finding {
         if self.is_down(part) {
             return Finding::Down;
         }
         let (waiter, found) = oneshot::channel();
-        match self.inquiries.borrow_mut().get_mut(&part) {
+        match self.inquiries.borrow_mut().get_mut(part) {
             Some(inquiry) => {
                 inquiry.last_needed = clock::now();
                 inquiry.waiters.push(waiter);
@@ -142,8 +142,8 @@ impl Outages {
         }
     }
 
-    fn inquire(self: &Rc<Self>, part: Probe) {
-        if self.is_down(part) || self.inquiries.borrow().contains_key(&part) {
+    fn inquire(self: &Rc<Self>, part: &Probe) {
+        if self.is_down(part) || self.inquiries.borrow().contains_key(part) {
             return;
         }
         let (token, now) = (self.runtime.unique_token(), clock::now());
@@ -155,14 +155,14 @@ impl Outages {
             is_outage: false,
             waiters: Vec::new(),
         };
-        self.inquiries.borrow_mut().insert(part, inquiry);
-        self.runtime.executor.spawn(self.clone().keep_probing(part, token));
+        self.inquiries.borrow_mut().insert(part.clone(), inquiry);
+        self.runtime.executor.spawn(self.clone().keep_probing(part.clone(), token));
     }
 
     async fn keep_probing(self: Rc<Self>, part: Probe, token: [u8; 16]) {
         let mut pause = PROBE_EVERY;
         loop {
-            self.runtime.executor.spawn(self.clone().probe(part));
+            self.runtime.executor.spawn(self.clone().probe(part.clone()));
             let due = clock::now() + pause;
             self.runtime.timers.sleep(pause).await;
 
@@ -197,7 +197,7 @@ impl Outages {
             self.slowest.set((latency, clock::now()));
         }
         if is_answered {
-            self.end_inquiry(part);
+            self.end_inquiry(&part);
         }
     }
 
@@ -207,8 +207,8 @@ impl Outages {
         if clock::now().since(seen) < LATENCY_COUNTS_FOR { latency } else { Duration::ZERO }
     }
 
-    fn end_inquiry(&self, part: Probe) {
-        let ended = self.inquiries.borrow_mut().remove(&part);
+    fn end_inquiry(&self, part: &Probe) {
+        let ended = self.inquiries.borrow_mut().remove(part);
         ended.into_iter().for_each(|mut inquiry| inquiry.announce(Finding::Up));
     }
 }

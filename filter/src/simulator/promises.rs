@@ -113,8 +113,9 @@ fn rows_are_never_hidden(world: &World) {
             assert!(call.runs.is_empty(), "promise 3: an absent id reached the application");
         }
 
-        // A proxy that cannot report a write keeps only its own clients from the old document.
-        let knows_of_writes = history.cut_off.is_empty()
+        // A proxy in an outage of its own keeps only its own clients from the old document.
+        let knows_of_writes = !world.scenario.filter.falls_back
+            || history.in_outage.is_empty()
             || !history.has_crashed && call.is_final
             || !history.has_stalled && history.cut_off.iter().eq([&call.process]);
         if answer.status == 200 && knows_of_writes {

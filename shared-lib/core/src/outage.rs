@@ -14,7 +14,7 @@ use crate::{
 /// The service says yes at once if that part has just served somebody. Otherwise it tries a write,
 /// and fails the probe after [`Probe::STORE_TIMEOUT`]. A write that succeeds later still counts for
 /// the next probe.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub enum Probe {
     /// The counters in one shard, and with `wide` those in none. In a Cluster each has its own slot.
     Limits {
@@ -22,6 +22,8 @@ pub enum Probe {
         wide: bool,
     },
     Registry,
+    /// One collection of cached documents.
+    Cache(String),
 }
 
 impl Probe {

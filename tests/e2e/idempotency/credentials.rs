@@ -164,3 +164,25 @@ async fn credentials_that_cannot_be_read_are_not_all_the_same() {
     let with = async |token| order(&stack, "k").header("authorization", token).await.outcome();
     assert_eq!([with("Bearer a, Bearer a").await, with("Bearer x y").await], ["201", REFUSED]);
 }
+
+#[tokio::test]
+async fn a_token_of_which_only_a_header_is_left_is_bound_whatever_its_name() {
+    let to_header = json!({ "claim_to_headers": [{ "header_name": "x-h", "claim_name": "sub" }] });
+    for trace in [to_header, json!({ "forward_payload_header": "x-p" })] {
+        let setup = in_redis(json!({})).envoy(move |envoy| {
+            envoy.verify_jwts();
+            let provider = &mut envoy.filters()[0]["typed_config"]["providers"]["main"];
+            provider.as_object_mut().unwrap().remove("payload_in_metadata");
+            *provider = with(provider.clone(), trace.clone());
+        });
+        let stack = setup.start().await;
+        let by = async |user, own| {
+            let call = order(&stack, "k").header("x-own", own);
+            call.jwt(json!({ "sub": user })).await.outcome()
+        };
+        assert_eq!(
+            [by("ann", "1").await, by("bob", "1").await, by("ann", "2").await],
+            ["201", REFUSED, "201 replayed"]
+        );
+    }
+}

@@ -17,7 +17,7 @@ pub async fn plain_cache() -> Stack {
         .await
 }
 
-pub async fn until_cached(stack: &Stack, path: &str) {
+pub async fn until_cached(stack: &weir_tests::Client, path: &str) {
     eventually("it is cached", async || stack.get(path).await.header("age").is_some()).await;
 }
 

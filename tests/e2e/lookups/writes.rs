@@ -93,3 +93,40 @@ async fn a_write_that_envoy_retried_may_still_commit() {
     until_cached(&stack, "/items/8").await;
     assert_ne!(document(&stack).await, document(&stack).await);
 }
+
+#[tokio::test]
+async fn with_deny_a_proxy_that_is_cut_off_refuses_a_write_that_others_would_not_see() {
+    let mut filter = rule(json!({ "bloom": null, "cache": { "ttl": "10m", "public": true } }));
+    filter["service"] = json!({ "cluster": "weir" });
+    filter["on_outage"] = "deny".into();
+    let stack = Stack::start(filter).await;
+    stack.service.process.kill();
+    assert_eq!(stack.call("PUT", "/items/7").await.outcome(), "503 unavailable");
+    assert_eq!(stack.app.runs(), 0);
+    stack.service.restart().await;
+    eventually("writes pass", async || stack.call("PUT", "/items/7").await.status == 200).await;
+    until_cached(&stack, "/items/7").await;
+}
+
+#[tokio::test]
+async fn a_frozen_replica_lets_no_write_past_its_fence() {
+    let mut filter = rule(json!({ "bloom": null, "cache": { "ttl": "10m", "public": true } }));
+    filter["service"] = json!({ "cluster": "weir", "timeout": "500ms" });
+    let setup = Setup::new(filter).replicas(2).envoy(|envoy| {
+        envoy.clusters()[1].as_object_mut().unwrap().remove("health_checks");
+    });
+    let stack = setup.start().await;
+    let (second, _service) = stack.another_proxy().await;
+    let paths = ["/items/1", "/items/2", "/items/3", "/items/4"];
+    stack.other_replicas[0].process.freeze();
+    let mut written = 0;
+    for path in paths {
+        until_cached(&second.client, path).await;
+        let old = second.client.get(path).await.body;
+        if stack.call("PUT", path).await.status == 200 {
+            assert_ne!(second.client.get(path).await.body, old, "{path}");
+            written += 1;
+        }
+    }
+    assert!(written > 0);
+}

@@ -95,7 +95,7 @@ impl Debts {
     }
 
     async fn repay(self: Rc<Self>, shard: Shard) {
-        let part = Probe::Limits { shard, wide: shard.is_none() };
+        let part = &Probe::Limits { shard, wide: shard.is_none() };
         let is_due = |owed: &Owed| !owed.charges.is_empty() && owed.until > clock::now();
         let repay_all = async {
             while self.owed.borrow().get(&shard).is_some_and(is_due) {
@@ -109,7 +109,7 @@ impl Debts {
     }
 
     /// A debt that may have been applied is sent again, which can only err on the side of the limit.
-    async fn repay_some(self: &Rc<Self>, shard: Shard, part: Probe) -> bool {
+    async fn repay_some(self: &Rc<Self>, shard: Shard, part: &Probe) -> bool {
         let take_some = |owed: &mut Owed| {
             let charges = owed.charges.extract_if(|_, _| true).map(|(_, (charge, _))| charge);
             Vec::from_iter(charges.take(wire::MAX_OPERATIONS))

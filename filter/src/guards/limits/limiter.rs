@@ -121,7 +121,7 @@ impl Limiter {
             charge.refused_locally = self.refusals.borrow_mut().take_repeats(charge);
         }
         let (operation, Charges(charges)) = (&*charges, &*charges);
-        let (part, counts_locally) = (Probe::of(charges), self.on_outage == OnOutage::Local);
+        let (part, counts_locally) = (&Probe::of(charges), self.on_outage == OnOutage::Local);
 
         // Until the store has been charged for an outage, only this Envoy knows what is left.
         let is_unpaid =

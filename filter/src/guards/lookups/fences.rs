@@ -2,20 +2,22 @@
 
 use std::{cell::RefCell, future::pending, pin::pin, rc::Rc, time::Duration};
 
-use futures_util::future::{Either, join_all, select};
+use futures_util::future::{join_all, select};
 use rustc_hash::FxHashSet;
 use weir_core::{
-    config::Policy,
+    config::{OnOutage, Policy},
     digest::ShortDigest,
     http::Request,
     lookups::{CacheWrite, document_key, written_documents},
+    outage::Probe,
 };
 
 use crate::{
     host::shared::TimedLock,
-    runtime::{Budget, Holder, Need, Runtime},
+    runtime::{Budget, Holder, Need, NoAnswer, Outages, Runtime, Unanswered},
 };
 
+const MAX_FENCE_ATTEMPTS: usize = 3;
 const RETRY_PAUSE: Duration = Duration::from_millis(250);
 /// Beyond this many unreported documents, a worker has their whole collections dropped.
 const MAX_BACKLOG: usize = 4096;
@@ -41,6 +43,10 @@ impl Writes {
 
 pub struct Fences {
     runtime: Rc<Runtime>,
+    outages: Rc<Outages>,
+    denies_in_outage: bool,
+    /// If no rule is enforced, nothing is cached, and no write is ever refused.
+    is_enforced: bool,
     /// Held while any worker of this Envoy has a write that the service has not heard of.
     unreported: TimedLock,
     /// After this long, all that was cached has expired.
@@ -51,11 +57,14 @@ pub struct Fences {
 }
 
 impl Fences {
-    pub(super) fn new(runtime: Rc<Runtime>, config: &Policy) -> Self {
+    pub(super) fn new(runtime: Rc<Runtime>, outages: Rc<Outages>, config: &Policy) -> Self {
         let ttls = (config.lookups.iter())
             .flat_map(|rule| rule.cache.iter().map(|cache| cache.ttl).chain(rule.cache_missing));
         Self {
             runtime,
+            outages,
+            denies_in_outage: config.on_outage == OnOutage::Deny,
+            is_enforced: config.lookups.iter().any(|it| it.caches() && it.enforce.of(1) > 0),
             unreported: TimedLock(["weir/1/cache-behind/", &config.namespace].concat()),
             longest_ttl: ttls.map(|ttl| ttl.duration()).max().unwrap_or_default(),
             backlog: Budget::for_one_holder(MAX_BACKLOG),
@@ -70,13 +79,19 @@ impl Fences {
 
     /// Fences the documents off before `write` begins, so that nothing that happens to this proxy
     /// afterwards can leave an old one cached. `write` says whether the application is done.
-    pub async fn around(self: &Rc<Self>, writes: Writes, write: impl Future<Output = bool>) {
+    ///
+    /// An error means that `write` was not begun.
+    pub async fn around(
+        self: &Rc<Self>,
+        writes: Writes,
+        write: impl Future<Output = bool>,
+    ) -> Result<(), Unanswered> {
         let writer = self.runtime.unique_token();
         let begins =
             writes.map(|collection, document| CacheWrite::Begin { collection, document, writer });
-        let timeout =
-            self.runtime.service.as_ref().map(|service| service.timeout).unwrap_or_default();
-        let is_fenced = self.runtime.timers.timeout(timeout, self.send(&begins)).await == Ok(true);
+        let replies = join_all(begins.iter().map(|begin| self.fence(begin))).await;
+        let is_fenced = replies.iter().all(Result::is_ok);
+        let verdict = replies.into_iter().try_for_each(|reply| self.excuse(reply));
 
         let fence_late = async {
             if !is_fenced {
@@ -84,8 +99,8 @@ impl Fences {
             }
             pending().await
         };
-        let (Either::Left((finished, _)) | Either::Right((finished, _))) =
-            select(pin!(fence_late), pin!(write)).await;
+        let finished =
+            verdict.is_err() || select(pin!(fence_late), pin!(write)).await.factor_first().0;
 
         let ends = writes.map(|collection, document| CacheWrite::End {
             collection,
@@ -99,6 +114,30 @@ impl Fences {
                 fences.report_late(ends).await;
             }
         });
+        verdict
+    }
+
+    /// Asking twice is harmless, because a fence has its writer's name.
+    async fn fence(&self, begin: &CacheWrite) -> Result<(), NoAnswer> {
+        let part = Probe::Cache(begin.collection().to_owned());
+        let mut attempts = 1;
+        loop {
+            match self.outages.ask(begin, &part).await {
+                Err(NoAnswer::Unproven(_)) if attempts < MAX_FENCE_ATTEMPTS => attempts += 1,
+                reply => return reply,
+            }
+        }
+    }
+
+    /// A write may go unfenced only in an outage, when no other proxy can read the cache either.
+    fn excuse(&self, reply: Result<(), NoAnswer>) -> Result<(), Unanswered> {
+        match reply {
+            Err(NoAnswer::Unproven(cause)) if self.is_enforced => Err(cause),
+            Err(NoAnswer::Outage) if self.is_enforced && self.denies_in_outage => {
+                Err(Unanswered::NotSent)
+            }
+            _ => Ok(()),
+        }
     }
 
     async fn report_late(&self, ends: Vec<CacheWrite>) {

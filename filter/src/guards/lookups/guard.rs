@@ -16,7 +16,7 @@ use super::{
     presence::{Checker, Existence, id_digest},
 };
 use crate::{
-    runtime::Runtime,
+    runtime::{Outages, Runtime},
     stream::{Exchange, RouteHeaders, Verdict, Watch},
 };
 
@@ -37,8 +37,8 @@ pub struct Lookups {
 }
 
 impl Lookups {
-    pub fn new(runtime: Rc<Runtime>, config: &Policy) -> Self {
-        let fences = Rc::new(Fences::new(runtime.clone(), config));
+    pub fn new(runtime: Rc<Runtime>, outages: Rc<Outages>, config: &Policy) -> Self {
+        let fences = Rc::new(Fences::new(runtime.clone(), outages, config));
         Self {
             checker: Checker::new(runtime.clone(), config),
             cache: Cache::new(runtime.clone(), config, fences.clone()),

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Serialize, de::IgnoredAny};
 use serde_json::Value;
 use serde_with::skip_serializing_none;
 
@@ -131,4 +131,16 @@ impl Message for JwtAuthentication {
 pub struct JwtProvider {
     pub forward: bool,
     pub payload_in_metadata: Option<String>,
+    pub forward_payload_header: Option<String>,
+    pub claim_to_headers: Vec<IgnoredAny>,
+}
+
+impl JwtProvider {
+    /// Whether anything after the filter can tell whose token it was.
+    pub fn leaves_a_trace(&self) -> bool {
+        self.forward
+            || self.payload_in_metadata.is_some()
+            || self.forward_payload_header.is_some()
+            || !self.claim_to_headers.is_empty()
+    }
 }

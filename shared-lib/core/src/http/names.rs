@@ -83,8 +83,17 @@ pub fn is_per_attempt(name: &str) -> bool {
     ];
     const PARTS: [&str; 6] =
         ["correlation", "request-id", "requestid", "trace", "x-b3-", "x-datadog-"];
-    const WORDS: [&str; 8] =
-        ["attempt", "attempts", "date", "nonce", "retry", "telemetry", "time", "timestamp"];
+    const WORDS: [&str; 9] = [
+        "attempt",
+        "attempts",
+        "date",
+        "nonce",
+        "retry",
+        "start",
+        "telemetry",
+        "time",
+        "timestamp",
+    ];
     NAMES.contains(&name)
         || PARTS.iter().any(|part| name.contains(part))
         || has_word(name, |word| WORDS.contains(&word))

@@ -85,6 +85,23 @@ impl Request {
             .map(|(n, value)| (n.trim_ascii(), value.trim_ascii()))
     }
 
+    /// The place from which headers were added by Envoy's filters. Headers keep their order, and
+    /// before any filter runs Envoy appends those of these that the client did not send.
+    ///
+    /// Source: `ConnectionManagerUtility::mutateRequestHeaders` in Envoy.
+    pub fn first_header_from_filters(&self) -> usize {
+        const ENVOYS_OWN: [&str; 5] = [
+            "x-envoy-external-address",
+            "x-envoy-internal",
+            "x-forwarded-for",
+            "x-forwarded-proto",
+            "x-request-id",
+        ];
+        let own =
+            self.headers.iter().enumerate().filter(|(_, (name, _))| ENVOYS_OWN.contains(name));
+        own.last().map_or(usize::MAX, |(place, _)| place + 1)
+    }
+
     pub fn is_grpc(&self) -> bool {
         let rest =
             self.headers.get("content-type").and_then(|t| t.strip_prefix(b"application/grpc"));

@@ -89,7 +89,7 @@ impl<P: Proxy> Evidence<'_, P> {
         let mut parts: Parts = self.request.headers.all("authorization").map(Vec::from).collect();
         parts.push(Vec::new());
         self.add_tokens(&mut parts);
-        let others = self.others();
+        let others = self.others(parts.len() > 1);
         let names_a_user = parts.len() > 1 || others.iter().any(Other::names_a_user);
         parts.extend(others.into_iter().flat_map(|it| [it.kind.into(), it.name, it.value]));
         let found_none = parts.len() == 1;
@@ -145,13 +145,18 @@ impl<P: Proxy> Evidence<'_, P> {
         }
     }
 
-    fn others(&self) -> Vec<Other> {
+    fn others(&self, has_token: bool) -> Vec<Other> {
         let mut found = Vec::new();
         let mut add = |kind, name: &[u8], value: &[u8]| {
             found.push(Other { kind, name: name.into(), value: value.into() });
         };
-        let headers = self.request.headers.iter().filter(|(name, _)| self.binds_header(name));
-        headers.for_each(|(name, value)| add("header", name.as_bytes(), value));
+        // A filter that removes a token tells the application of its user in a header of any name.
+        let first_added = self.request.first_header_from_filters();
+        for (place, (name, value)) in self.request.headers.iter().enumerate() {
+            if self.binds_header(name, !has_token && place >= first_added) {
+                add("header", name.as_bytes(), value);
+            }
+        }
         self.request.cookies().for_each(|(name, value)| add("cookie", name, value));
         for (name, value) in form_fields(self.request.raw_query()) {
             let text = String::from_utf8_lossy(&name);
@@ -199,7 +204,7 @@ impl<P: Proxy> Evidence<'_, P> {
     }
 
     /// Where the caller's tags name no user, any header that is not known to be harmless may.
-    fn binds_header(&self, name: &str) -> bool {
+    fn binds_header(&self, name: &str, may_replace_token: bool) -> bool {
         let is_this_header =
             |source: &TagSource| matches!(source, TagSource::Header(own) if **own == *name);
         let is_forwarded = |tag: &Tag| tag.rule.forward.as_deref() == Some(name);
@@ -210,7 +215,9 @@ impl<P: Proxy> Evidence<'_, P> {
                 || self.caller_has(is_this_header)
                 || self.tags.iter().any(is_forwarded)
         };
-        let may_name_a_user = || names::is_identity(name) || self.caller_is(TagSource::is_shared);
+        let may_name_a_user = || {
+            may_replace_token || names::is_identity(name) || self.caller_is(TagSource::is_shared)
+        };
         !bound_otherwise()
             && (names::is_credential(name)
                 || !names::is_routine(name) && !names::is_per_attempt(name) && may_name_a_user())

@@ -167,6 +167,10 @@ impl Operation for CacheWrite {
 
     fn lane(&self) -> Lane {
         let bytes = match self {
+            // A write waits for this one, and probes if it fails.
+            Self::Begin { .. } => {
+                return Lane { number: 2, ..Lane::to(Self::PATH).without_breaker() };
+            }
             Self::Finish { fill: Fill::Store { detail, .. }, .. } => detail.len(),
             _ => 0,
         };

@@ -12,13 +12,13 @@ use crate::{
 };
 
 pub struct Prober {
-    registry: Slots,
+    slots: Slots,
 }
 
 impl Prober {
     /// `registry` is the connection that the registry is read over.
     pub fn new(registry: Redis) -> Self {
-        Self { registry: Slots::new(registry) }
+        Self { slots: Slots::new(registry) }
     }
 
     /// Ends within [`Probe::STORE_TIMEOUT`].
@@ -34,6 +34,9 @@ impl Prober {
                     let parts = shard.map(Some).into_iter().chain(wide.then_some(None));
                     parts.map(|shard| limiter.batch(namespace, None).slot(shard)).collect()
                 }
+                Probe::Cache(ref collection) => {
+                    vec![self.slots.get(format!("weir:{{{namespace}.cache.{collection}}}:"))]
+                }
                 Probe::Registry => vec![self.registry_slot(namespace)],
             };
             async { try_join_all(slots.into_iter().map(Slot::probe)).await.map(drop) }
@@ -47,6 +50,6 @@ impl Prober {
     }
 
     fn registry_slot(&self, namespace: &Name) -> Arc<Slot> {
-        self.registry.get(format!("weir:{{{namespace}.registry}}:"))
+        self.slots.get(format!("weir:{{{namespace}.registry}}:"))
     }
 }

@@ -182,10 +182,10 @@ impl InstalledFilter<'_> {
         let rule = self.config.idempotency.iter().find(|rule| rule.credential.is_none())?;
         let (name, _) = (self.before.iter().filter_map(|it| it.unpack::<JwtAuthentication>()))
             .flat_map(|authn| authn.providers)
-            .find(|(_, provider)| !provider.forward && provider.payload_in_metadata.is_none())?;
+            .find(|(_, provider)| !provider.leaves_a_trace())?;
         let finding = format!(
-            "the `jwt_authn` provider `{name}` removes its token and writes no metadata, so `{}` \
-             cannot bind a replay to it; give the provider `payload_in_metadata`",
+            "the `jwt_authn` provider `{name}` removes its token and leaves no trace, so neither \
+             `{}` nor the application can tell its users apart; give the provider `payload_in_metadata`",
             rule.name
         );
         Some((Problem, finding))
