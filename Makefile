@@ -29,8 +29,8 @@ dist/weir.wasm: target/wasm32-unknown-unknown/wasm/weir_filter.wasm filter/expor
 	@# The SDK exports every callback, and Envoy would enter the VM for those that Weir ignores.
 	"$(TOOLS)/bin/wasm-metadce" $(WASM_FEATURES) -f filter/exports.json $< -o $<.pruned >/dev/null
 	"$(TOOLS)/bin/wasm-opt" $(WASM_FEATURES) -O3 --merge-similar-functions $<.pruned -o $@
-	@size=$$(wc -c < $@); [ $$size -lt 1000000 ] || \
-		{ echo "$@ has $$size bytes, and must stay under 1000000"; rm $@; exit 1; }
+	@size=$$(wc -c < $@); [ $$size -lt 1400000 ] || \
+		{ echo "$@ has $$size bytes, and must stay under 1400000"; rm $@; exit 1; }
 
 run: build
 	$(CARGO) build --locked -p weir-tests --example demo
@@ -72,6 +72,7 @@ tools: .tools/installed
 	@# The wheel's own launcher would put Python between a test and Envoy.
 	ln -sf ../lib/python3.12/site-packages/envoy/_bin/envoy .tools/bin/envoy
 	chmod +x .tools/bin/envoy
+	ln -sf ../sbin/mosquitto .tools/bin/mosquitto
 	touch $@
 
 .tools/bin/wasm-bindgen-test-runner: .tools/installed

@@ -12,6 +12,7 @@ dependencies:
   - nodejs=22
   - redis-server=8.8.0
   - postgresql=18
+  - mosquitto=2.0.20
   - kustomize=5
   - wrk
   - python=3.12

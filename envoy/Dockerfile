@@ -39,10 +39,10 @@ USER 65532:65532
 ENTRYPOINT ["shop"]
 
 FROM service AS rendered
-COPY envoy/weir.json /tmp/
+COPY envoy/weir.json envoy/mqtt.json /tmp/
 RUN weir render envoy /tmp/weir.json --module /etc/envoy/weir.wasm \
       --listen 0.0.0.0:8080 --admin 0.0.0.0:9901 --application shop:8000 --service weir:7070 \
-      > /tmp/envoy.yaml
+      --mqtt /tmp/mqtt.json --mqtt-listen 0.0.0.0:1883 --broker broker:1883 > /tmp/envoy.yaml
 
 FROM ${ENVOY_IMAGE} AS envoy
 COPY --from=build /out/weir.wasm /etc/envoy/

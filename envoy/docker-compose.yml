@@ -25,12 +25,14 @@ services:
       WEIR_TOKEN: ${WEIR_TOKEN:-a-token-for-the-demo}
     ports:
       - 127.0.0.1:${PORT:-8080}:8080
+      - 127.0.0.1:${MQTT_PORT:-1883}:1883
       - 127.0.0.1:${ADMIN_PORT:-9901}:9901
     healthcheck: { <<: *health, test: [CMD, healthy, "9901", /ready] }
     # Over the 310 s for which `with-drain` may wait. It exits as soon as Envoy is idle.
     stop_grace_period: 320s
-    # Compose stops in the reverse order, so both are still there while Envoy drains.
+    # Compose stops in the reverse order, so these are still there while Envoy drains.
     depends_on:
+      broker: { condition: service_started }
       weir: { condition: service_healthy }
       shop: { condition: service_healthy }
 
@@ -38,6 +40,7 @@ services:
     build: { <<: *build, target: service }
     environment:
       <<: *stores
+      WEIR_TOP_METRICS: "20"
       WEIR_TOKENS: shop=${WEIR_TOKEN:-a-token-for-the-demo}
     read_only: true
     healthcheck: { <<: *health, test: [CMD, healthy, "7070", /readyz] }
@@ -66,6 +69,12 @@ services:
     healthcheck: { <<: *health, test: [CMD, healthy, "8000", /healthz] }
     depends_on:
       postgres: { condition: service_healthy }
+
+  broker:
+    image: ${MOSQUITTO_IMAGE:-eclipse-mosquitto:2.0}
+    command: mosquitto -c /etc/mosquitto.conf
+    volumes:
+      - ./mosquitto.conf:/etc/mosquitto.conf:ro
 
   redis:
     image: ${REDIS_IMAGE:-redis:8.8}

@@ -101,7 +101,7 @@ fn no_layer_imports_one_above_it_and_no_guard_another() {
                 assert!(!are_guards || guard == other_guard, "{file:?} imports {other:?}");
             }
             let serves_any_protocol =
-                matches!(file.get(1).map(|it| &**it), Some("tags" | "limits"));
+                matches!(file.get(1).map(|it| &**it), Some("tags" | "limits" | "presence"));
             assert!(!serves_any_protocol || other[0] != "stream", "{file:?} needs an HTTP stream");
         }
     }

@@ -10,6 +10,7 @@ mod guest;
 mod idempotency;
 mod limits;
 mod lookups;
+mod mqtt;
 mod programs;
 mod stored;
 mod tags;

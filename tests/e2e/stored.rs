@@ -39,27 +39,26 @@ async fn order(stack: &Stack, store: &str, key: &str) -> weir_tests::Response {
 }
 
 /// A cell, a window, and a counter with an override.
-async fn remaining(redis: &Redis, cost: u32) -> Vec<u32> {
+async fn remaining(redis: &Redis, cost: u32) -> Vec<u64> {
     let quotas = [
         Quota::cell(1, 60 * SECOND, 5),
         Quota::window(5, 60 * SECOND),
         Quota::window(5, 60 * SECOND),
     ];
-    let charge = |(key, quota): (usize, Result<Quota, _>)| Charge {
-        limit: "limit".to_owned(),
-        key: [key as u8; 16],
-        quota: quota.unwrap(),
-        cost,
-        enforced: true,
-        shard: None,
-        subject: Vec::new(),
-        refused_locally: 0,
+    let charge = |(key, quota): (usize, Result<Quota, _>)| {
+        Charge::plain("limit".parse().unwrap(), [key as u8; 16], quota.unwrap(), cost)
     };
-    let charges = [Charges(quotas.into_iter().enumerate().map(charge).collect())];
+    let charges = [Charges::take(quotas.into_iter().enumerate().map(charge).collect())];
     let verdicts = Limiter::new(redis.client())
         .charge_at(&"shop".parse().unwrap(), &charges, Some(CHARGED_AT))
         .await;
-    verdicts[0].as_ref().unwrap().iter().map(|verdict| verdict.unwrap().remaining).collect()
+    verdicts[0]
+        .as_ref()
+        .unwrap()
+        .verdicts
+        .iter()
+        .map(|verdict| verdict.unwrap().remaining)
+        .collect()
 }
 
 /// Each line is a command, a key, and further arguments in hex.

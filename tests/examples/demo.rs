@@ -1,4 +1,4 @@
-//! `make run`: Envoy with the filter, the service, both stores and the demo shop, on loopback.
+//! `make run`: Envoy with the filter, the service, both stores, a broker and the demo shop, on loopback.
 
 use std::{fs, net::SocketAddr};
 
@@ -8,7 +8,8 @@ use tokio::{
     signal::unix::{SignalKind, signal},
 };
 use weir_tests::{
-    Bootstrap, Envoy, Postgres, Redis, Service, eventually, free_address, shop, tools,
+    Bootstrap, Envoy, Postgres, Redis, Service, eventually, free_address, mqtt::Mosquitto, shop,
+    tools,
 };
 
 #[tokio::main]
@@ -39,24 +40,31 @@ async fn demo() -> Result<()> {
     let service = Service::start(&stores).await;
 
     let filter = serde_json::from_slice(&fs::read(tools::repository().join("envoy/weir.json"))?)?;
-    let envoy = Envoy::start(Bootstrap::render_at(
-        listen,
-        free_address(),
-        &filter,
-        shop_address,
-        &[service.address],
-    ))
-    .await;
+    let (broker, usual) = (Mosquitto::start().await, SocketAddr::from(([127, 0, 0, 1], 1883)));
+    let bind = std::net::TcpListener::bind;
+    let devices = bind(usual).or_else(|_| bind(SocketAddr::new(usual.ip(), 0)))?.local_addr()?;
+    let mqtt = [
+        format!("--mqtt={}", tools::repository().join("envoy/mqtt.json").display()),
+        format!("--mqtt-listen={devices}"),
+        format!("--broker={}", broker.address),
+    ];
+    let bootstrap = Bootstrap::render_at(listen, &filter, shop_address, &[service.address], &mqtt);
+    let envoy = Envoy::start(bootstrap).await;
     let refused = async || envoy.client.get("/items/0").await.outcome() == "404 not_found";
     eventually("the bloom is ready", refused).await;
 
     let readme = fs::read_to_string(tools::repository().join("README.md"))?;
-    let lines = readme
-        .split("```")
-        .find(|block| block.contains("curl "))
-        .context("no curl in README.md")?;
-    println!("Weir is running on http://{listen}. Try:");
-    println!("{}", lines.trim_start_matches("sh").replace(":8080", &format!(":{port}")));
+    println!("Weir is running on http://{listen}, and for MQTT on {devices}. Try:");
+    for program in ["curl ", "mosquitto_pub "] {
+        let lines = readme
+            .split("```sh")
+            .skip(1)
+            .filter_map(|rest| rest.split("```").next())
+            .find(|it| it.contains(program));
+        let lines =
+            lines.context("README.md lacks an example")?.replace(":8080", &format!(":{port}"));
+        println!("{}", lines.replace("-p 1883", &format!("-p {}", devices.port())));
+    }
     println!("Envoy's admin is on http://{}. For dist/weir's commands:\n", envoy.admin.address);
     println!(
         "export WEIR_NAMESPACE=shop WEIR_REDIS={} WEIR_POSTGRES={}\n",

@@ -24,17 +24,17 @@ pub struct Bootstrap {
 
 impl Bootstrap {
     pub fn render(filter: &Value, application: SocketAddr, service: SocketAddr) -> Self {
-        Self::render_at(free_address(), free_address(), filter, application, &[service])
+        Self::render_at(free_address(), filter, application, &[service], &[])
     }
 
     pub fn render_at(
         listen: SocketAddr,
-        admin: SocketAddr,
         filter: &Value,
         application: SocketAddr,
         replicas: &[SocketAddr],
+        further_flags: &[String],
     ) -> Self {
-        let file = tempfile::NamedTempFile::new().unwrap();
+        let (admin, file) = (free_address(), tempfile::NamedTempFile::new().unwrap());
         fs::write(&file, filter.to_string()).unwrap();
         let mut command = tools::weir();
         command
@@ -47,7 +47,7 @@ impl Bootstrap {
             command.arg(format!("--{flag}={address}"));
         }
         command.args(replicas.iter().map(|address| format!("--service={address}")));
-        let output = command.output().unwrap();
+        let output = command.args(further_flags).output().unwrap();
         assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
         let json = serde_json::from_slice(&output.stdout).unwrap();
         Self { json, listen, admin, workers: 2, environment: Vec::new(), with_drain: false }
@@ -130,7 +130,9 @@ impl Envoy {
         let directory = TempDir::new().unwrap();
         let (config, xds) =
             (directory.path().join("envoy.json"), directory.path().join("filter.json"));
-        let filter = bootstrap.filters().iter_mut().find(|filter| filter["name"] == "weir").map(|place| {
+        let http_filters =
+            bootstrap.manager().get_mut("http_filters").and_then(Value::as_array_mut);
+        let filter = http_filters.into_iter().flatten().find(|filter| filter["name"] == "weir").map(|place| {
             let source = json!({ "config_source": { "path_config_source": { "path": xds } }, "type_urls": [WASM_TYPE] });
             std::mem::replace(place, json!({ "name": "weir", "config_discovery": source }))
         });

@@ -9,6 +9,7 @@ mod client;
 mod envoy;
 pub mod grpc;
 pub mod jwt;
+pub mod mqtt;
 mod postgres;
 mod process;
 mod redis;

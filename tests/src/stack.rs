@@ -1,6 +1,7 @@
 //! The whole product for one test: Envoy, the service, the stores and the application.
 
 use std::{
+    net::SocketAddr,
     ops::Deref,
     process::{Command, Output},
     sync::Arc,
@@ -20,6 +21,7 @@ type Edit = Arc<dyn Fn(&mut Bootstrap) + Send + Sync>;
 #[derive(Clone)]
 pub struct Setup {
     filter: Value,
+    upstream: Option<SocketAddr>,
     postgres: bool,
     replicas: usize,
     service_arguments: Vec<String>,
@@ -55,12 +57,18 @@ impl Setup {
     pub fn new(filter: Value) -> Self {
         Self {
             filter: complete(filter),
+            upstream: None,
             postgres: false,
             replicas: 1,
             service_arguments: Vec::new(),
             environment: Vec::new(),
             edits: Vec::new(),
         }
+    }
+
+    /// Another server, or a broker, in place of the harness's own application.
+    pub fn before(self, upstream: SocketAddr) -> Self {
+        Self { upstream: Some(upstream), ..self }
     }
 
     pub fn postgres(self) -> Self {
@@ -140,9 +148,9 @@ impl Setup {
 
     pub async fn start_envoy_for(&self, app: &App, replicas: &[Service]) -> Envoy {
         let replicas: Vec<_> = replicas.iter().map(|replica| replica.address).collect();
-        let (listen, admin) = (free_address(), free_address());
+        let upstream = self.upstream.unwrap_or(app.address);
         let mut bootstrap =
-            Bootstrap::render_at(listen, admin, &self.filter, app.address, &replicas);
+            Bootstrap::render_at(free_address(), &self.filter, upstream, &replicas, &[]);
         self.edits.iter().for_each(|edit| edit(&mut bootstrap));
         Envoy::start(bootstrap).await
     }

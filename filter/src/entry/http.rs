@@ -2,7 +2,7 @@
 
 use std::rc::Rc;
 
-use weir_core::http::Request;
+use weir_core::{config::Protocol, http::Request};
 
 use super::worker::Worker;
 use crate::{
@@ -50,7 +50,7 @@ impl HttpFilter {
             let stream = stream.clone();
             executor.spawn(async move { stream.relay() });
         }
-        worker.end_callback();
+        worker.runtime.schedule();
         match flow {
             Flow::Continue => return Action::Continue,
             Flow::StopAll => undocumented::stop_without_buffering(self.root),
@@ -63,10 +63,14 @@ impl HttpFilter {
 /// `None` if no rule is about the request.
 fn start_task(worker: &Worker, id: ContextId, has_body: bool) -> Option<Stream> {
     let request = Request::new(Http::of(id)?.headers(Side::Request), has_body);
-    if !flow::http::is_guarded(&worker.guards, &request) {
+    let is_misplaced = worker.guards.config.protocol != Protocol::Http;
+    if !is_misplaced && !flow::http::is_guarded(&worker.guards, &request) {
         return None;
     }
     let stream = Stream::new(id, worker.vm.body_budget.clone());
+    if is_misplaced {
+        worker.report_wrong_filter("an HTTP filter cannot have `\"protocol\": \"mqtt\"`");
+    }
     let task = flow::http::handle(worker.guards.clone(), stream.clone(), request);
     worker.runtime.executor.add_stream_task(id, task);
     Some(stream)

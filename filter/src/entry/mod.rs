@@ -4,11 +4,13 @@ mod http;
 mod root;
 #[cfg(target_arch = "wasm32")]
 mod sdk;
+mod tcp;
 mod worker;
 
 #[cfg(not(target_arch = "wasm32"))]
 pub use {
     http::{Action, HttpFilter},
     root::Root,
+    tcp::TcpFilter,
     worker::Vm,
 };

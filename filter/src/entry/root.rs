@@ -1,18 +1,20 @@
 //! The root context's callbacks: configuration, ticks, wakes and the replies to callouts.
 
-use std::rc::Rc;
+use std::{cell::Cell, rc::Rc};
 
+use weir_core::config::Protocol;
 use weir_filter_cold::compile_policy;
 
 use super::{
     http::HttpFilter,
+    tcp::TcpFilter,
     worker::{Vm, Worker},
 };
 use crate::{
     host::{
-        abi::{CalloutId, ContextId},
+        abi::{CalloutId, ContextId, Transport},
         callout::{self, ReplySize},
-        context, vm,
+        context, undocumented, vm,
     },
     runtime::Runtime,
 };
@@ -24,11 +26,12 @@ pub struct Root {
     worker: Option<Rc<Worker>>,
     /// A newer configuration has replaced this one, which stays until its tasks end.
     is_draining: bool,
+    serves_http: Cell<bool>,
 }
 
 impl Root {
     pub fn new(id: ContextId, vm: Vm) -> Self {
-        Self { id, vm, worker: None, is_draining: false }
+        Self { id, vm, worker: None, is_draining: false, serves_http: Cell::new(false) }
     }
 
     /// Envoy also runs this in VMs that never serve a request, so it changes nothing outside.
@@ -46,6 +49,22 @@ impl Root {
 
     pub fn new_filter(&self, stream: ContextId) -> HttpFilter {
         HttpFilter::new(stream, self.id, self.worker.clone())
+    }
+
+    pub fn new_tcp_filter(&self, connection: ContextId) -> TcpFilter {
+        TcpFilter::new(connection, self.worker.clone())
+    }
+
+    /// Of the context that is being created. A filter that serves HTTP asks Envoy only once.
+    pub fn transport(&self) -> Transport {
+        if self.serves_http.get() {
+            return Transport::Http;
+        }
+        let transport = undocumented::new_context_transport();
+        let is_for_http =
+            self.worker.as_ref().is_some_and(|it| it.guards.config.protocol == Protocol::Http);
+        self.serves_http.set(is_for_http && transport == Transport::Http);
+        transport
     }
 
     pub fn tick(&mut self) {
@@ -77,7 +96,7 @@ impl Root {
         let Some(worker) = &self.worker else { return };
         event(&worker.runtime);
         worker.runtime.run_in_root();
-        worker.end_callback();
+        worker.runtime.schedule();
         if self.is_draining && worker.runtime.executor.task_count() == 0 {
             self.is_draining = false;
             worker.runtime.flush_metrics();

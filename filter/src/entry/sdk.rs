@@ -1,17 +1,21 @@
-//! Connects the SDK's traits to [`Root`] and [`HttpFilter`].
+//! Connects the SDK's traits to [`Root`], [`HttpFilter`] and [`TcpFilter`].
 
 use proxy_wasm::{
-    traits::{Context, HttpContext, RootContext},
+    traits::{Context, HttpContext, RootContext, StreamContext},
     types::{self, ContextType, LogLevel},
 };
 
 use super::{
     http::{Action, HttpFilter},
     root::Root,
+    tcp::TcpFilter,
     worker::Vm,
 };
 use crate::{
-    host::{abi::Side, callout::ReplySize},
+    host::{
+        abi::{Side, Transport},
+        callout::ReplySize,
+    },
     stream::Event,
 };
 
@@ -42,8 +46,15 @@ impl RootContext for Root {
         Some(Box::new(self.new_filter(id)))
     }
 
+    fn create_stream_context(&self, id: u32) -> Option<Box<dyn StreamContext>> {
+        Some(Box::new(self.new_tcp_filter(id)))
+    }
+
     fn get_type(&self) -> Option<ContextType> {
-        Some(ContextType::HttpContext)
+        Some(match self.transport() {
+            Transport::Http => ContextType::HttpContext,
+            Transport::Tcp => ContextType::StreamContext,
+        })
     }
 }
 
@@ -99,6 +110,27 @@ impl HttpContext for HttpFilter {
 }
 
 impl Context for HttpFilter {
+    fn on_done(&mut self) -> bool {
+        self.on_event(Side::Response, Event::Closed);
+        true
+    }
+}
+
+impl StreamContext for TcpFilter {
+    fn on_new_connection(&mut self) -> types::Action {
+        self.on_open().into()
+    }
+
+    fn on_downstream_data(&mut self, buffered: usize, end: bool) -> types::Action {
+        self.on_event(Side::Request, Event::Body { buffered, end }).into()
+    }
+
+    fn on_upstream_data(&mut self, buffered: usize, end: bool) -> types::Action {
+        self.on_event(Side::Response, Event::Body { buffered, end }).into()
+    }
+}
+
+impl Context for TcpFilter {
     fn on_done(&mut self) -> bool {
         self.on_event(Side::Response, Event::Closed);
         true

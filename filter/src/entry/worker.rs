@@ -5,7 +5,7 @@ use std::rc::Rc;
 use weir_core::config::Policy;
 
 use crate::{
-    flow::Guards,
+    flow::{Guards, mqtt::ConnectionOutcome},
     host::undocumented::SpareQueues,
     runtime::{Budget, Runtime},
 };
@@ -42,9 +42,11 @@ impl Worker {
         Self { guards: Guards::new(&runtime, &vm.body_budget, config).into(), vm, runtime }
     }
 
-    pub fn end_callback(&self) {
-        self.guards.flush();
-        self.runtime.schedule();
+    /// For a filter JSON that is attached as the wrong kind of filter.
+    pub fn report_wrong_filter(&self, rule: &str) {
+        self.runtime.metrics.count("connections", ConnectionOutcome::WrongFilter);
+        self.runtime
+            .warn("protocol", format_args!("refusing everything: {rule} in its filter JSON"));
     }
 }
 

@@ -2,7 +2,10 @@
 
 use std::rc::Rc;
 
-use weir_core::{config::Policy, outage::Probe};
+use weir_core::{
+    config::{Policy, TagSource},
+    outage::Probe,
+};
 
 use super::redirect::Handover;
 use crate::{
@@ -10,21 +13,25 @@ use crate::{
         idempotency::{self, Idempotency},
         limits::Limiter,
         lookups::Lookups,
+        presence::Presence,
         tags::Tagger,
     },
     runtime::{Budget, Outages, Runtime},
 };
 
 pub struct Guards {
-    pub(super) config: Policy,
+    pub config: Policy,
+    pub(super) runtime: Rc<Runtime>,
     pub(super) tagger: Tagger,
     pub(super) limiter: Limiter,
     pub(super) idempotency: Idempotency,
     pub(super) lookups: Lookups,
+    pub(super) presence: Rc<Presence>,
     pub(super) handover: Handover,
     /// The application trusts headers that idempotency writes, so no client's copy may pass.
     pub(super) has_trusted_headers: bool,
     pub(super) forwards_tags: bool,
+    pub(super) has_body_tags: bool,
 }
 
 impl Guards {
@@ -34,21 +41,22 @@ impl Guards {
         } else {
             Vec::new()
         };
-        let outages = Rc::new(Outages::new(runtime.clone(), together));
+        let outages = Rc::new(Outages::new(runtime.clone(), &config.namespace, together));
         Self {
             tagger: Tagger::new(runtime.clone(), outages.clone(), &config),
             limiter: Limiter::new(runtime.clone(), outages.clone(), &config),
             idempotency: Idempotency::new(runtime.clone(), body_budget.clone(), &config),
             lookups: Lookups::new(runtime.clone(), outages, &config),
-            handover: Handover::new(&config.namespace),
+            presence: Presence::new(runtime.clone()).into(),
+            handover: Handover::new(runtime.clone(), &config.namespace),
+            runtime: runtime.clone(),
+            has_body_tags: config
+                .tags
+                .values()
+                .any(|tag| matches!(tag.source, TagSource::Body { .. })),
             has_trusted_headers: config.idempotency.iter().any(idempotency::writes_trusted_headers),
             forwards_tags: config.tags.values().any(|tag| tag.forward.is_some()),
             config,
         }
-    }
-
-    /// Must be called at the end of every callback.
-    pub fn flush(&self) {
-        self.limiter.flush();
     }
 }

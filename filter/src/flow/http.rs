@@ -1,20 +1,23 @@
 //! One HTTP request, from its headers to its verdict: tags, then limits, then idempotency or a lookup.
 
-use std::{cell::RefCell, rc::Rc};
+use std::{cell::RefCell, pin::pin, rc::Rc};
 
-use futures_util::future::join;
+use futures_util::future::{Either, join, select};
 use weir_core::{
-    config::{LimitHeaders, LookupRule, Policy},
+    config::{LimitHeaders, LookupRule, Policy, Protocol},
     http::{Request, grpc::MIRROR_PATH},
-    limits,
+    limits::{self, Work},
     lookups::rule_for,
     refusal::{Reason, Refusal},
     tags::{Tag, Tags, describe},
 };
 
 use super::{
+    body_tags,
     guards::Guards,
+    mqtt,
     redirect::{self, Progress},
+    settle,
 };
 use crate::{
     guards::{
@@ -31,15 +34,22 @@ pub fn is_guarded(guards: &Guards, request: &Request) -> bool {
         || guards.has_trusted_headers
         || config.matches().any(|rule| rule.may_apply(request))
         || Writes::of(config, request).is_some()
+        || mqtt::may_be_within(config, request)
         || redirect::may_be_redirected(request)
         || calls_the_mirror(config, request)
 }
 
 pub async fn handle(guards: Rc<Guards>, stream: Stream, request: Request) {
-    let mut exchange = Exchange::new(&stream, request);
+    let mut exchange = Exchange::new(&stream, request, &guards.config.refusals);
     let inherited = guards.handover.take(&exchange);
     match &inherited {
-        Some(progress) => stream.set_limit_headers(progress.limit_headers.clone()),
+        Some(progress) => {
+            stream.set_limit_headers(progress.limit_headers.clone());
+            progress
+                .held
+                .iter()
+                .for_each(|held| settle::watch(&guards.config, &mut exchange, held));
+        }
         None if guards.has_trusted_headers => idempotency::remove_forged_headers(&mut exchange),
         None => {}
     }
@@ -54,12 +64,16 @@ pub async fn handle(guards: Rc<Guards>, stream: Stream, request: Request) {
     // Envoy does not wait for a guard that is still at work, as one that only observes may be.
     let handed_over = async {
         if stream.redirect().await.is_some() {
-            guards.handover.give(&stream, &progress.take());
+            guards.handover.give(&stream, progress.take());
         }
     };
     join(guarded, handed_over).await;
-    if let Some(claim) = progress.take().claim {
+    let Progress { claim, held, .. } = progress.take();
+    if let Some(claim) = claim {
         guards.idempotency.abandon(*claim);
+    }
+    if !held.is_empty() {
+        Box::pin(settle::when_ended(&guards, &flow.exchange, held)).await;
     }
 }
 
@@ -79,17 +93,24 @@ enum LastGuard<'c> {
 impl<'f> HttpFlow<'f> {
     async fn run(&mut self) -> Result<(), Refusal> {
         let (Guards { config, lookups, .. }, stream) = (self.guards, self.exchange.stream);
-        if calls_the_mirror(config, &self.exchange.request) {
+        if config.protocol != Protocol::Http {
+            return Err(Reason::Unavailable.because("The proxy's filter is set up for MQTT."));
+        } else if calls_the_mirror(config, &self.exchange.request) {
             return Err(Reason::ReservedPath.because("Only the proxy calls this path."));
         }
 
-        // The registry may keep the request waiting before it is known which guard wants its body.
-        stream.copy_body(max_body_needed(config, &self.exchange.request));
-        let tags = self.read_tags().await?;
+        let request = &self.exchange.request;
+        let for_tags = self.guards.has_body_tags.then(|| config.body_for_tags(request)).flatten();
+        stream.copy_body(max_body_needed(config, request, for_tags));
+        let tags = self.read_tags(for_tags).await?;
         let last = self.choose_last_guard(&tags);
         stream.copy_body(last.body_needed());
         self.charge_limits(&tags).await?;
 
+        if mqtt::may_be_within(config, &self.exchange.request) {
+            Box::pin(mqtt::serve_websocket(self.guards, &mut self.exchange, tags)).await;
+            return Ok(());
+        }
         let Some(writes) = Writes::of(config, &self.exchange.request) else {
             self.run_last_guard(last).await;
             return Ok(());
@@ -107,11 +128,14 @@ impl<'f> HttpFlow<'f> {
     }
 
     /// Also shows the tags to the application and to access logs.
-    async fn read_tags(&mut self) -> Result<Tags<'f>, Refusal> {
+    async fn read_tags(&mut self, max_body: Option<usize>) -> Result<Tags<'f>, Refusal> {
         let (Guards { config, tagger, .. }, exchange) = (self.guards, &mut self.exchange);
         let mut tags = Tags::read(config, &exchange.request, exchange);
+        if let Some(max_bytes) = max_body {
+            Box::pin(body_tags::add(self.guards, exchange, &mut tags, max_bytes)).await;
+        }
         tagger.complete(config, &mut tags, exchange).await?;
-        for (name, rule) in &config.tags {
+        for (name, rule) in config.tags.iter().filter(|_| self.guards.forwards_tags) {
             if let Some(header) = &rule.forward {
                 // A JWT claim or a query may hold a line break, which no header can.
                 let is_one_line = |text: &[u8]| !text.iter().any(u8::is_ascii_control);
@@ -125,16 +149,31 @@ impl<'f> HttpFlow<'f> {
         Ok(tags)
     }
 
-    async fn charge_limits(&mut self, tags: &Tags<'_>) -> Result<(), Refusal> {
+    async fn charge_limits(&mut self, tags: &Tags<'f>) -> Result<(), Refusal> {
         let Guards { config, limiter, .. } = self.guards;
-        let mut selection = limits::select(config, &self.exchange.request, tags);
-        selection.leave_out(&self.progress.borrow().charged);
-        let decision = limiter.charge(selection).await?;
+        let mut selection = limits::select(config, Work::Request(&self.exchange.request), tags);
+        if !self.progress.borrow().charged.is_empty() {
+            selection.retain(|limit| !self.progress.borrow().charged.contains(&limit.name));
+        }
+        // A client that hangs up gives up its place in a queue.
+        let may_wait = selection.charges.iter().any(|charge| charge.delay > 0);
+        let stream = self.exchange.stream;
+        let hung_up = pin!(async {
+            if may_wait { stream.closed().await } else { std::future::pending().await }
+        });
+        let mut decision = match select(pin!(limiter.charge(selection, tags)), hung_up).await {
+            Either::Left((decision, _)) => decision?,
+            Either::Right(_) => return Err(Reason::LimitExceeded.because("The client has gone.")),
+        };
         let mut progress = self.progress.borrow_mut();
         if config.limit_headers != LimitHeaders::None && !decision.charges.is_empty() {
             progress.limit_headers =
                 limits::headers(config.limit_headers, &decision.charges, &decision.verdicts);
             self.exchange.stream.set_limit_headers(progress.limit_headers.clone());
+        }
+        if let Some(held) = decision.held.take() {
+            settle::watch(config, &mut self.exchange, &held);
+            progress.held.push(held);
         }
         progress.charged.extend(decision.charges.into_iter().map(|charge| charge.limit));
         decision.refusal.map_or(Ok(()), Err)
@@ -191,12 +230,19 @@ impl LastGuard<'_> {
     }
 }
 
-/// The most of the body that any guard may turn out to need.
-fn max_body_needed(config: &Policy, request: &Request) -> Option<usize> {
-    config.registry.as_ref()?;
+/// The most of the body that any guard may turn out to need. Which guard that is, is known only once
+/// the tags are, and those may keep the request waiting.
+fn max_body_needed(config: &Policy, request: &Request, for_tags: Option<usize>) -> Option<usize> {
+    if config.registry.is_none() && for_tags.is_none() || request.is_tunnel() {
+        return None;
+    }
     let keyed = config.idempotency.iter().filter(|rule| rule.matches.may_apply(request));
     let looked_up = config.lookups.iter().filter(|rule| rule.matches.may_apply(request));
-    keyed.map(|rule| rule.max_body.0).chain(looked_up.filter_map(lookups::body_needed)).max()
+    keyed
+        .map(|rule| rule.max_body.0)
+        .chain(looked_up.filter_map(lookups::body_needed))
+        .chain(for_tags)
+        .max()
 }
 
 /// The service answers whatever it is sent there, and with no token it cannot tell who sent it.

@@ -5,4 +5,5 @@
 pub mod idempotency;
 pub mod limits;
 pub mod lookups;
+pub mod presence;
 pub mod tags;

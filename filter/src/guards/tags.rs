@@ -80,21 +80,29 @@ impl Tagger {
         tags: &mut Tags<'c>,
         proxy: &impl Proxy,
     ) -> Result<(), Refusal> {
-        if let Some(question) = tags.registry_question(config) {
-            match self.find_device(question).await {
-                Ok(Some(device)) => tags.add_device(config, &device),
-                Ok(None) => {}
-                Err(no_answer) if self.enforces_limits => {
-                    self.check_fallback(no_answer).await?;
-                    tags.do_without_registry(config);
-                }
-                Err(_) => tags.do_without_registry(config),
-            }
-        }
+        self.add_device(config, tags).await?;
         tags.add_fallback_address(config, proxy);
-        for name in config.tags.keys() {
+        for (name, _) in config.tags.iter().filter(|(_, rule)| !rule.source.is_mqtt()) {
             let found = tags.get(name).map_or(TagOutcome::Missing, |_| TagOutcome::Found);
             self.runtime.metrics.count(name, found);
+        }
+        Ok(())
+    }
+
+    pub async fn add_device<'c>(
+        &self,
+        config: &'c Policy,
+        tags: &mut Tags<'c>,
+    ) -> Result<(), Refusal> {
+        let Some(question) = tags.registry_question(config) else { return Ok(()) };
+        match self.find_device(question).await {
+            Ok(Some(device)) => tags.add_device(config, &device),
+            Ok(None) => {}
+            Err(no_answer) if self.enforces_limits => {
+                self.check_fallback(no_answer).await?;
+                tags.do_without_registry(config);
+            }
+            Err(_) => tags.do_without_registry(config),
         }
         Ok(())
     }

@@ -39,6 +39,20 @@ pub enum Message {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Buffer {
+    Body(Message),
+    /// A network filter's data: from the client, or to it.
+    Data(Side),
+}
+
+/// Which kind of filter a context belongs to.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Transport {
+    Http,
+    Tcp,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Map {
     Headers(Message),
     Trailers(Message),
@@ -96,15 +110,15 @@ pub trait Host {
     /// `None` removes it.
     fn set_header(&self, side: Side, name: &str, value: Option<&[u8]>) -> Result<()>;
     fn add_header(&self, side: Side, name: &str, value: &[u8]) -> Result<()>;
-    fn body(&self, message: Message, start: usize, length: usize) -> Result<Vec<u8>>;
+    fn buffer(&self, buffer: Buffer, start: usize, length: usize) -> Result<Vec<u8>>;
     /// Replaces all that Envoy has buffered.
-    fn set_body(&self, side: Side, body: &[u8]) -> Result<()>;
+    fn set_buffer(&self, buffer: Buffer, bytes: &[u8]) -> Result<()>;
     fn property(&self, path: &[&str]) -> Option<Vec<u8>>;
     fn set_property(&self, name: &str, value: &[u8]) -> Result<()>;
 
     /// This and the next two take effect once the running callback has returned.
-    fn resume_request(&self) -> Result<()>;
-    fn reset_stream(&self) -> Result<()>;
+    fn resume_client(&self, transport: Transport) -> Result<()>;
+    fn close(&self, transport: Transport) -> Result<()>;
     fn send_local_reply(&self, reply: &LocalReply) -> Result<()>;
     /// An error means that nothing was sent, and that no callback follows.
     fn start_callout(&self, callout: &Callout) -> Result<CalloutId>;

@@ -3,7 +3,7 @@
 use weir_core::http::Answer;
 
 use super::{
-    abi::{Callout, CalloutId, Map, Message, checked},
+    abi::{Buffer, Callout, CalloutId, Map, Message, checked},
     seam::host,
 };
 
@@ -29,7 +29,10 @@ pub fn read_reply(size: ReplySize) -> Option<Answer> {
     let read = |map| checked("read a callout's headers", host().map(map));
     let mut answer = Answer::from_head(read(Map::Headers(REPLY))?);
     if size.body_bytes > 0 {
-        answer.body = checked("read a callout's body", host().body(REPLY, 0, size.body_bytes))?;
+        answer.body = checked(
+            "read a callout's body",
+            host().buffer(Buffer::Body(REPLY), 0, size.body_bytes),
+        )?;
     }
     if size.trailers > 0 {
         answer.trailers = read(Map::Trailers(REPLY))?;

@@ -9,12 +9,12 @@ use weir_core::{
 };
 
 use super::{
-    abi::{ContextId, LocalReply, Map, Message, Result, Side, checked},
+    abi::{Buffer, ContextId, LocalReply, Map, Message, Result, Side, Transport, checked},
     context,
     seam::host,
 };
 
-/// Proof that hostcalls are pointed at a stream. It must not be kept across an `await`.
+/// Proof that hostcalls are pointed at a stream. A connection has the same properties. It must not be kept across an `await`.
 pub struct Http(());
 
 impl Http {
@@ -53,16 +53,19 @@ impl Http {
         if length == 0 {
             return Vec::new();
         }
-        self.or_reset("read a body", host().body(Message::Stream(side), start, length))
+        self.or_reset(
+            "read a body",
+            host().buffer(Buffer::Body(Message::Stream(side)), start, length),
+        )
     }
 
     /// Replaces all that Envoy has buffered.
     pub fn set_body(&self, side: Side, body: &[u8]) {
-        self.or_reset("set a body", host().set_body(side, body));
+        self.or_reset("set a body", host().set_buffer(Buffer::Body(Message::Stream(side)), body));
     }
 
     pub fn resume_request(&self) {
-        self.or_reset("resume a request", host().resume_request());
+        self.or_reset("resume a request", host().resume_client(Transport::Http));
     }
 
     pub fn reply(&self, Answer { status, headers, body, .. }: &Answer) {
@@ -82,7 +85,7 @@ impl Http {
     /// so that it neither passes unguarded nor hangs.
     fn or_reset<T: Default>(&self, call: &str, result: Result<T>) -> T {
         checked(call, result).unwrap_or_else(|| {
-            checked("reset a stream", host().reset_stream());
+            checked("reset a stream", host().close(Transport::Http));
             T::default()
         })
     }

@@ -7,6 +7,7 @@ pub mod context;
 #[cfg(target_arch = "wasm32")]
 mod envoy;
 pub mod http;
+pub mod pipe;
 pub mod seam;
 pub mod shared;
 pub mod undocumented;

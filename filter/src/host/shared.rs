@@ -26,15 +26,22 @@ pub fn update(key: &str, mut change: impl FnMut(Vec<u8>) -> Option<Vec<u8>>) -> 
     loop {
         let Some(Versioned { value, version }) = read(key) else { return false };
         let Some(changed) = change(value) else { return false };
-        match host().set_shared_data(key, &changed, Some(version)) {
-            // Another worker's write succeeded, so the process as a whole makes progress.
-            Err(Status::CAS_MISMATCH) => {}
-            written => return checked("write shared data", written).is_some(),
+        // If another worker's write succeeded, the process as a whole makes progress.
+        if let Some(is_written) = try_replace(key, &changed, version) {
+            return is_written;
         }
     }
 }
 
-fn read(key: &str) -> Option<Versioned> {
+/// `None` if another worker has written since `version` was read.
+pub fn try_replace(key: &str, value: &[u8], version: u32) -> Option<bool> {
+    match host().set_shared_data(key, value, Some(version)) {
+        Err(Status::CAS_MISMATCH) => None,
+        written => Some(checked("write shared data", written).is_some()),
+    }
+}
+
+pub fn read(key: &str) -> Option<Versioned> {
     let absent = Versioned { value: Vec::new(), version: ONLY_IF_ABSENT };
     checked("read shared data", host().shared_data(key)).map(|stored| stored.unwrap_or(absent))
 }
@@ -55,10 +62,6 @@ impl TimedLock {
     /// Makes it end after `term`, whoever holds it.
     pub fn hold_for(&self, term: Duration) {
         set(&self.0, &Self::encode(clock::now() + term));
-    }
-
-    pub fn release(&self) {
-        set(&self.0, &Self::encode(Instant::default()));
     }
 
     fn encode(end: Instant) -> [u8; 8] {

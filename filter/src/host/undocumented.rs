@@ -8,7 +8,7 @@ use std::{cell::RefCell, rc::Rc};
 use weir_core::http::Headers;
 
 use super::{
-    abi::{ContextId, LocalReply, QueueId, checked},
+    abi::{ContextId, LocalReply, QueueId, Transport, checked},
     context,
     http::Http,
     seam::host,
@@ -59,6 +59,30 @@ pub fn followed_redirect(http: &Http) -> Option<u16> {
 /// Source: `serializeValue` in Envoy's `wasm/context.cc`.
 pub fn typed_metadata(http: &Http) -> Vec<u8> {
     http.property(&["metadata"]).unwrap_or_default()
+}
+
+/// Of the context that is being created. The ABI does not say, but only a request has a protocol.
+///
+/// Source: `RequestWrapper` in Envoy's `expr/context.cc`.
+pub fn new_context_transport() -> Transport {
+    host().property(&["request", "protocol"]).map_or(Transport::Tcp, |_| Transport::Http)
+}
+
+/// Whether this Envoy loses the chunk that follows a resume in mid-body, unless that is paused too.
+///
+/// Source: `buffering_request_body_` in Envoy's `wasm/context.cc`, and envoy#46841.
+pub fn loses_chunk_after_resume(http: &Http) -> bool {
+    let number =
+        |name| http.number_property(&["xds", "node", "user_agent_build_version", "version", name]);
+    let first_sound_patch = match number("minor_number") {
+        Some(40..) => return false,
+        Some(39) => 1,
+        Some(38) => 4,
+        Some(37) => 6,
+        Some(36) => 10,
+        _ => return true,
+    };
+    number("patch") < Some(first_sound_patch)
 }
 
 /// The names of shared queues that this VM no longer uses. A queue cannot be deleted, so a new

@@ -46,6 +46,8 @@ pub struct Runtime {
     warnings: Rc<Warnings>,
     /// Tells whoever stops Envoy when no work would be lost.
     pending: Gauge,
+    /// How many tasks wait with nothing to lose, as that of an idle connection does.
+    resting: Cell<usize>,
     last_token: Cell<u128>,
 
     /// Made on first use, because a VM that only checks the config must leave nothing behind.
@@ -53,6 +55,14 @@ pub struct Runtime {
     spare_queues: SpareQueues,
     is_woken: Cell<bool>,
     is_ticking: Cell<bool>,
+}
+
+pub struct Resting<'r>(&'r Cell<usize>);
+
+impl Drop for Resting<'_> {
+    fn drop(&mut self) {
+        self.0.update(|count| count - 1);
+    }
 }
 
 impl Runtime {
@@ -76,6 +86,7 @@ impl Runtime {
             metrics,
             warnings,
             pending: Gauge::new("weir_pending"),
+            resting: Cell::new(0),
             last_token: Cell::new(random),
             root_waker: OnceCell::new(),
             spare_queues,
@@ -102,6 +113,21 @@ impl Runtime {
                 return output;
             }
         }
+    }
+
+    /// While the result lives, its task is left out of `weir_pending`.
+    pub fn rest(&self) -> Resting<'_> {
+        self.resting.update(|count| count + 1);
+        Resting(&self.resting)
+    }
+
+    fn busy_tasks(&self) -> usize {
+        self.executor.task_count().saturating_sub(self.resting.get())
+    }
+
+    /// As [`Self::unique_token`], for what lasts only as long as a connection.
+    pub fn unique_id(&self) -> [u8; 8] {
+        self.unique_token().first_chunk().copied().unwrap_or_default()
     }
 
     /// Logs at most once in ten seconds on each topic.
@@ -157,7 +183,7 @@ impl Runtime {
 
     pub fn flush_metrics(&self) {
         self.metrics.flush();
-        self.pending.report(self.executor.task_count());
+        self.pending.report(self.busy_tasks());
     }
 
     fn has_work(&self) -> bool {
@@ -171,6 +197,6 @@ impl Runtime {
         !self.timers.is_empty()
             || self.metrics.is_dirty()
             || self.has_work()
-            || self.pending.reported() != self.executor.task_count()
+            || self.pending.reported() != self.busy_tasks()
     }
 }

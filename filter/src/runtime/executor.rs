@@ -6,9 +6,10 @@
 use std::{
     cell::{Cell, RefCell},
     collections::VecDeque,
+    future::poll_fn,
     pin::Pin,
     sync::{Arc, Mutex},
-    task::{Context, Wake, Waker},
+    task::{Context, Poll, Wake, Waker},
 };
 
 use rustc_hash::FxHashMap;
@@ -90,6 +91,22 @@ impl Executor {
 
     /// Tasks hold the runtime that holds them, so it is freed only after this.
     pub fn cancel_all(&self) {
-        drop(self.tasks.take());
+        // One that is dropped may spawn another, to settle what it held.
+        while self.task_count() > 0 {
+            drop(self.tasks.take());
+        }
     }
+}
+
+/// Lets the other tasks run, and in time Envoy's other work.
+pub async fn yield_now() {
+    let mut has_yielded = false;
+    poll_fn(|task| {
+        if std::mem::replace(&mut has_yielded, true) {
+            return Poll::Ready(());
+        }
+        task.waker().wake_by_ref();
+        Poll::Pending
+    })
+    .await;
 }

@@ -3,6 +3,7 @@
 mod backoff;
 mod budget;
 mod callouts;
+mod chore;
 mod event_loop;
 mod executor;
 mod metrics;
@@ -14,7 +15,9 @@ mod warnings;
 
 pub use budget::{Budget, Holder, Need, Reservation};
 pub use callouts::CalloutError;
+pub use chore::Chore;
 pub use event_loop::Runtime;
+pub use executor::yield_now;
 pub use metrics::Outcome;
 pub use outages::{NoAnswer, Outages};
 pub use queue::Unanswered;

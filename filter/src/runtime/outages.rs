@@ -16,7 +16,7 @@ use rustc_hash::FxHashMap;
 use weir_core::{outage::Probe, time::Instant, wire::Operation};
 
 use super::{event_loop::Runtime, queue::Unanswered};
-use crate::host::clock;
+use crate::host::{clock, shared::TimedLock};
 
 const PROBE_EVERY: Duration = Duration::from_millis(40);
 /// Or `service.timeout`, if the service is expected to be slower than this.
@@ -63,6 +63,8 @@ pub struct Outages {
     /// Parts that one request needs in turn. They are probed together, so that it waits only once.
     needed_together: Vec<Probe>,
     silence_for_outage: Duration,
+    /// Held while any worker of this Envoy has an inquiry.
+    doubt: TimedLock,
     /// The longest that a probe has lately taken to be answered, and when that was.
     slowest: Cell<(Duration, Instant)>,
     /// Only the parts that are in doubt, or down.
@@ -70,12 +72,13 @@ pub struct Outages {
 }
 
 impl Outages {
-    pub fn new(runtime: Rc<Runtime>, needed_together: Vec<Probe>) -> Self {
+    pub fn new(runtime: Rc<Runtime>, namespace: &str, needed_together: Vec<Probe>) -> Self {
         let timeout = runtime.service.as_ref().map(|service| service.timeout).unwrap_or_default();
         Self {
             runtime,
             needed_together,
             silence_for_outage: timeout.max(SILENCE_FOR_OUTAGE),
+            doubt: TimedLock(["weir/1/doubt/", namespace].concat()),
             slowest: Cell::default(),
             inquiries: RefCell::default(),
         }
@@ -124,6 +127,11 @@ impl Outages {
         outage.map(|(_, inquiry)| inquiry.last_needed = clock::now()).is_some()
     }
 
+    /// Whether any worker of this Envoy may be about to find an outage, or has.
+    pub fn is_in_doubt(&self) -> bool {
+        self.doubt.is_held()
+    }
+
     async fn finding(&self, part: &Probe) -> Finding {
         if self.is_down(part) {
             return Finding::Down;
@@ -162,6 +170,7 @@ impl Outages {
     async fn keep_probing(self: Rc<Self>, part: Probe, token: [u8; 16]) {
         let mut pause = PROBE_EVERY;
         loop {
+            self.doubt.hold_for(SILENCE_FOR_OUTAGE);
             self.runtime.executor.spawn(self.clone().probe(part.clone()));
             let due = clock::now() + pause;
             self.runtime.timers.sleep(pause).await;

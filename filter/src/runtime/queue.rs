@@ -74,10 +74,10 @@ impl Queue {
         Ok(())
     }
 
-    /// A batch takes the last place in flight only once it is as large as the one before. Otherwise a busy lane would spend
-    /// every second callout on the few operations that came first.
+    /// Beside others, a batch takes the last place in flight only once it is as large as the one
+    /// before. Otherwise a busy lane would spend every second callout on the few that came first.
     pub fn can_send(&self) -> bool {
-        let is_last_place = self.in_flight + 1 == self.lane.max_in_flight;
+        let is_last_place = self.in_flight > 0 && self.in_flight + 1 == self.lane.max_in_flight;
         let enough = if is_last_place { self.last_batch_size.max(1) } else { 1 };
         self.waiting.len() >= enough && self.in_flight < self.lane.max_in_flight
     }

@@ -3,7 +3,7 @@
 use serde_json::json;
 use weir_core::http::{Answer, Headers};
 
-use super::history::{Ask, CallId, History, Time};
+use super::history::{Ask, CallId, History, Limited, Time};
 
 /// Its document names its reader, and is not marked `public`.
 pub const PRIVATE_ITEM: u8 = 2;
@@ -12,7 +12,9 @@ pub fn run(history: &mut History, call: CallId, body: Vec<u8>, now: Time) -> Ans
     let request = history.calls[call].request.clone();
     let mut headers = Headers::from_iter([("content-type", "application/json")]);
     let (status, document) = match request.ask {
-        Ask::Reading => (200, json!({})),
+        Ask::Limited(Limited::Guess { is_right: false }) => (401, json!({})),
+        Ask::Limited(Limited::Prompt { tokens }) => (200, json!({ "usage": { "tokens": tokens } })),
+        Ask::Reading | Ask::Limited(_) => (200, json!({})),
         Ask::Order { payload, .. } => {
             (201, json!({ "order": call, "owner": request.credential, "payload": payload }))
         }

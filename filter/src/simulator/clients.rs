@@ -8,8 +8,8 @@ use std::{
 use weir_core::http::Headers;
 
 use super::{
-    history::{Ask, Call, CallId, Request},
-    scenario::{BUFFER_BYTES, USERS},
+    history::{Ask, Call, CallId, Limited, Request},
+    scenario::{BUFFER_BYTES, MAX_PINGS, USERS},
     world::{Piece, StreamId, WorkerId, World},
 };
 use crate::host::abi::Side;
@@ -30,10 +30,18 @@ impl World {
                 }
             });
         }
-        let kinds = Vec::from_iter((0..3).map(|_| self.rng.u8(..3)));
+        let kinds =
+            Vec::from_iter((0..3).map(|_| self.rng.choice([0, 0, 1, 1, 2, 2, 3, 4]).unwrap()));
         for _ in 0..self.rng.usize(5..30) {
             let kind = *self.rng.choice(&kinds).unwrap();
             let (delay, request) = (self.millis(0..during), self.any_request(kind));
+            self.after(delay, move |world| {
+                let worker = world.any_worker();
+                world.call(request, worker, false);
+            });
+        }
+        for _ in 0..if self.chance(0.02) { 2 * MAX_PINGS } else { 0 } {
+            let (delay, request) = (self.millis(0..600), self.any_request(5));
             self.after(delay, move |world| {
                 let worker = world.any_worker();
                 world.call(request, worker, false);
@@ -78,6 +86,14 @@ impl World {
         let user = self.rng.choice(USERS).unwrap();
         let ask = match kind {
             0 => Ask::Reading,
+            3 => Ask::Limited(Limited::Job),
+            4 => {
+                let (is_right, tokens) = (self.chance(0.3), self.rng.u8(..20));
+                let kinds =
+                    [Limited::Guess { is_right }, Limited::Prompt { tokens }, Limited::Paced];
+                Ask::Limited(self.rng.choice(kinds).unwrap())
+            }
+            5 => Ask::Limited(Limited::Ping),
             1 => Ask::Order {
                 key: self.chance(0.9).then(|| self.rng.u8(..2)),
                 payload: self.chance(0.1).into(),
@@ -90,7 +106,7 @@ impl World {
             },
         };
         let body = match ask {
-            Ask::GetItem { .. } => Vec::new(),
+            Ask::GetItem { .. } | Ask::Limited(_) => Vec::new(),
             Ask::Order { payload, .. } if self.chance(0.95) => {
                 format!("{{\"item\":{payload}}}").into()
             }
@@ -179,6 +195,11 @@ fn headers(call: CallId, request: &Request) -> Headers {
             ("GET", format!("/items/{id}{}", if meta { "?view=meta" } else { "" }))
         }
         Ask::PutItem { id } => ("PUT", format!("/items/{id}")),
+        Ask::Limited(Limited::Job) => ("GET", "/jobs".to_owned()),
+        Ask::Limited(Limited::Guess { .. }) => ("GET", "/guesses".to_owned()),
+        Ask::Limited(Limited::Prompt { .. }) => ("GET", "/tokens".to_owned()),
+        Ask::Limited(Limited::Paced) => ("GET", "/paced".to_owned()),
+        Ask::Limited(Limited::Ping) => ("GET", "/pings".to_owned()),
     };
     headers.add(":method", method);
     headers.add(":path", path);

@@ -155,14 +155,11 @@ impl World {
         self.call_filter(id, Side::Response, Event::Closed);
         let HttpStream { worker, context, call, .. } = self.streams[id];
         self.streams[id].filter = None;
-        let closed = self.workers[worker].host.state.borrow_mut().streams.remove(&context).unwrap();
-        self.apply_effects(worker);
-        if let Some(verdict) = closed.properties.get("weir.verdict") {
+        let properties = self.forget_context(worker, context);
+        if let Some(verdict) = properties.get("weir.verdict") {
             self.history.calls[call].verdict = String::from_utf8_lossy(verdict).into();
         }
-        self.workers[worker].roots.get_mut(&closed.root).unwrap().streams -= 1;
-        self.close_root_if_unused(worker, closed.root);
-        closed.properties
+        properties
     }
 
     /// The client hangs up, or Envoy resets it.

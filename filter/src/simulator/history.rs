@@ -14,6 +14,22 @@ pub enum Ask {
     Order { key: Option<u8>, payload: u8 },
     GetItem { id: u8, meta: bool, backend: u8 },
     PutItem { id: u8 },
+    Limited(Limited),
+}
+
+/// A request that is about one kind of limit.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Limited {
+    /// Takes a slot.
+    Job,
+    /// Counts only if it is wrong, and may earn a ban.
+    Guess { is_right: bool },
+    /// Costs what its answer says, of a calendar quota.
+    Prompt { tokens: u8 },
+    /// Waits for its turn.
+    Paced,
+    /// Comes in such numbers that it gets leases.
+    Ping,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -72,6 +88,7 @@ pub struct History {
     pub cut_off: BTreeSet<usize>,
     /// Those for which it has been down, and not merely slow or short of a replica.
     pub in_outage: BTreeSet<usize>,
+    pub most_jobs_at_once: usize,
     pub has_crashed: bool,
     pub has_stalled: bool,
 }

@@ -18,8 +18,8 @@ use weir_core::{
 
 use super::history::Time;
 use crate::host::abi::{
-    Callout, CalloutId, ContextId, Host, LocalReply, Map, Message, MetricId, MetricKind, QueueId,
-    Result, Side, Status, Versioned,
+    Buffer, Callout, CalloutId, ContextId, Host, LocalReply, Map, Message, MetricId, MetricKind,
+    QueueId, Result, Side, Status, Transport, Versioned,
 };
 
 /// What the workers of one Envoy share.
@@ -38,6 +38,7 @@ pub struct Process {
 
 pub enum Effect {
     Resume(ContextId),
+    Close(ContextId),
     Reply(ContextId, Answer),
     Callout { root: ContextId, id: CalloutId, callout: Callout },
     Wake(ContextId),
@@ -104,6 +105,13 @@ impl SimulatedHost {
         RefMut::map(self.held(side), |held| {
             held.headers.as_mut().expect("misuse: headers touched after their release")
         })
+    }
+
+    fn held_bytes(&self, buffer: Buffer) -> RefMut<'_, Vec<u8>> {
+        let (Buffer::Body(Message::Stream(side)) | Buffer::Data(side)) = buffer else {
+            panic!("misuse: a write to a callout's reply")
+        };
+        RefMut::map(self.held(side), |held| held.body.as_mut().expect("misuse: no bytes are here"))
     }
 
     fn root(&self) -> ContextId {
@@ -202,16 +210,16 @@ impl Host for SimulatedHost {
         Ok(())
     }
 
-    fn body(&self, message: Message, start: usize, length: usize) -> Result<Vec<u8>> {
-        let body = match message {
-            Message::Stream(side) => self.held(side).body.clone().expect("misuse: no body is here"),
-            Message::CalloutReply => self.callout_reply().body,
+    fn buffer(&self, buffer: Buffer, start: usize, length: usize) -> Result<Vec<u8>> {
+        let bytes = match buffer {
+            Buffer::Body(Message::CalloutReply) => self.callout_reply().body,
+            _ => self.held_bytes(buffer).clone(),
         };
-        Ok(body.get(start..start + length).expect("misuse: a read past the buffer").into())
+        Ok(bytes.get(start..start + length).expect("misuse: a read past the buffer").into())
     }
 
-    fn set_body(&self, side: Side, body: &[u8]) -> Result<()> {
-        *self.held(side).body.as_mut().expect("misuse: no body is here") = body.into();
+    fn set_buffer(&self, buffer: Buffer, bytes: &[u8]) -> Result<()> {
+        *self.held_bytes(buffer) = bytes.into();
         Ok(())
     }
 
@@ -224,7 +232,7 @@ impl Host for SimulatedHost {
         Ok(())
     }
 
-    fn resume_request(&self) -> Result<()> {
+    fn resume_client(&self, _: Transport) -> Result<()> {
         let (id, in_callback_of) = (self.target(), self.state.borrow().in_callback_of);
         assert_ne!(id, in_callback_of, "misuse: a stream is resumed from its own callback");
         let was_resumed = std::mem::replace(&mut self.stream().is_resumed, true);
@@ -232,8 +240,10 @@ impl Host for SimulatedHost {
         self.defer(Effect::Resume(id))
     }
 
-    fn reset_stream(&self) -> Result<()> {
-        panic!("the filter resets a stream only after a hostcall has failed")
+    fn close(&self, _: Transport) -> Result<()> {
+        let (id, in_callback_of) = (self.target(), self.state.borrow().in_callback_of);
+        assert_ne!(id, in_callback_of, "misuse: a close in a callback loses what that wrote");
+        self.defer(Effect::Close(id))
     }
 
     fn send_local_reply(&self, reply: &LocalReply) -> Result<()> {

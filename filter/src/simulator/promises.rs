@@ -7,6 +7,7 @@ use serde_json::Value;
 use super::{
     application::PRIVATE_ITEM,
     history::{Ask, Call},
+    holds,
     scenario::{MAX_READINGS, MAX_READINGS_PER_USER, USERS},
     world::World,
 };
@@ -16,6 +17,7 @@ const LONGEST_HOLD: Duration = Duration::from_secs(45);
 
 pub fn check(world: &World, had_hang_ups: bool) {
     every_request_ends_whole(world);
+    holds::check(world, had_hang_ups);
     limits_are_never_exceeded(world, had_hang_ups);
     if world.scenario.filter.enforces_keys {
         keyed_requests_run_at_most_once(world);
@@ -31,12 +33,7 @@ fn limits_are_never_exceeded(world: &World, had_hang_ups: bool) {
         let own = readings().filter(|call| user.is_none_or(|user| call.request.user == user));
         own.filter(|call| call.verdict == "forwarded" || !call.runs.is_empty()).count()
     };
-    // Only a proxy for which the store was really down may count for itself.
-    let counters = match (filter.has_service, filter.falls_back) {
-        (false, _) => world.processes.len(),
-        (true, true) => 1 + history.in_outage.len(),
-        (true, false) => 1,
-    };
+    let counters = world.counters();
     assert!(admitted(None) <= MAX_READINGS * counters, "promise 1: over the shared limit");
     for user in USERS {
         assert!(
@@ -64,8 +61,9 @@ fn limits_are_never_exceeded(world: &World, had_hang_ups: bool) {
         }
     }
     let orders = history.calls.iter().filter(|call| matches!(call.request.ask, Ask::Order { .. }));
-    let charged = world.service.charged.get("orders").copied().unwrap_or(0);
-    assert!(charged <= orders.count(), "promise 1: a request was charged twice");
+    let is_charged_once = world.service.used("orders") <= orders.count();
+    // A lease that is never settled counts in full.
+    assert!(is_charged_once || !world.was_calm(), "promise 1: a request was charged twice");
 }
 
 fn keyed_requests_run_at_most_once(world: &World) {
@@ -169,7 +167,7 @@ fn callers_are_kept_apart(World { history, scenario, .. }: &World) {
                 let got = (&document["id"], &document["backend"], document.get("detail").is_none());
                 assert_eq!(got, (&id.into(), &backend.into(), meta), "another document: {call:?}");
             }
-            Ask::Reading | Ask::PutItem { .. } => {}
+            Ask::Reading | Ask::PutItem { .. } | Ask::Limited(_) => {}
         }
     }
 }

@@ -225,7 +225,16 @@ impl World {
         }
         for effect in effects {
             match effect {
-                Effect::Resume(context) => self.resume(self.stream_of(worker, context)),
+                Effect::Resume(context) => match self.connection_of(worker, context) {
+                    Some(connection) => self.resume_connection(connection),
+                    None => self.resume(self.stream_of(worker, context)),
+                },
+                Effect::Close(context) => {
+                    let connection = self.connection_of(worker, context);
+                    self.close_connection(
+                        connection.expect("no hostcall fails, so no request is reset"),
+                    );
+                }
                 Effect::Reply(context, answer) => {
                     self.send_local_reply(self.stream_of(worker, context), answer, "");
                 }
@@ -244,6 +253,23 @@ impl World {
 
     fn stream_of(&self, worker: WorkerId, context: ContextId) -> usize {
         self.streams.iter().position(|it| (it.worker, it.context) == (worker, context)).unwrap()
+    }
+
+    fn connection_of(&self, worker: WorkerId, context: ContextId) -> Option<usize> {
+        self.connections.iter().position(|it| (it.worker, it.context) == (worker, context))
+    }
+
+    /// For a stream or a connection that has had its last callback. Gives its properties.
+    pub fn forget_context(
+        &mut self,
+        worker: WorkerId,
+        context: ContextId,
+    ) -> BTreeMap<String, Vec<u8>> {
+        let closed = self.workers[worker].host.state.borrow_mut().streams.remove(&context).unwrap();
+        self.apply_effects(worker);
+        self.workers[worker].roots.get_mut(&closed.root).unwrap().streams -= 1;
+        self.close_root_if_unused(worker, closed.root);
+        closed.properties
     }
 
     fn plan_wake(&mut self, worker: WorkerId, id: ContextId) {

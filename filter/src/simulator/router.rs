@@ -61,6 +61,7 @@ impl World {
             Piece::Headers(headers, _) => {
                 self.streams[id].forwarded.0 = headers;
                 self.history.calls[self.streams[id].call].may_have_been_sent = true;
+                self.count_jobs();
                 self.set_property(id, "upstream.request_attempt_count", 1_u64.to_le_bytes());
             }
             Piece::Body(chunk, _) => self.streams[id].forwarded.1.extend(chunk),

@@ -3,9 +3,15 @@
 use fastrand::Rng;
 use serde_json::{Value, json};
 
+use crate::host::abi::Transport;
+
 pub const USERS: [&str; 3] = ["ann", "bob", "cyd"];
 pub const MAX_READINGS_PER_USER: usize = 3;
 pub const MAX_READINGS: usize = 7;
+pub const MAX_JOBS: usize = 2;
+pub const MAX_GUESSES: usize = 3;
+pub const MAX_PINGS: usize = 150;
+pub const MAX_PUBLISHES: usize = 6;
 /// Envoy's own limit, for a paused request.
 pub const BUFFER_BYTES: usize = 400;
 
@@ -31,6 +37,9 @@ pub struct Filter {
     pub enforces_keys: bool,
     pub traces: bool,
     pub has_bloom: bool,
+    pub queues_jobs: bool,
+    /// In such a run all clients speak MQTT, over this transport.
+    pub mqtt: Option<Transport>,
 }
 
 /// Each kind is absent from most runs, so that it does not hide the others. The numbers are the
@@ -66,6 +75,8 @@ impl Scenario {
             enforces_keys: chance(0.9),
             traces: chance(0.2),
             has_bloom: chance(0.7),
+            queues_jobs: chance(0.5),
+            mqtt: chance(0.25).then(|| if chance(0.5) { Transport::Tcp } else { Transport::Http }),
         };
         let mut rate = |rate: f32| if chance(0.35) { rate } else { 0.0 };
         let (service, hang_ups, slow_clients, backend) =
@@ -97,6 +108,9 @@ impl Scenario {
 impl Filter {
     pub fn json(&self) -> String {
         let window = |max| json!({ "max": max, "period": "24h" });
+        if let Some(transport) = self.mqtt {
+            return self.mqtt_json(transport).to_string();
+        }
         let readings = json!({ "path": "/readings" });
         let mut filter = json!({
             "namespace": "shop",
@@ -107,6 +121,10 @@ impl Filter {
                 { "name": "user", "match": readings, "per": ["user"], "window": window(MAX_READINGS_PER_USER) },
                 { "name": "all", "match": readings, "window": window(MAX_READINGS) },
                 { "name": "orders", "match": { "path": "/orders/**" }, "window": window(1000) },
+                { "name": "jobs", "match": { "path": "/jobs" }, "concurrent": { "max": MAX_JOBS }, "delay": self.queues_jobs.then_some("2s") },
+                { "name": "guesses", "match": { "path": "/guesses" }, "window": window(MAX_GUESSES), "settle": { "statuses": [401] }, "ban": "10s" },
+                { "name": "paced", "match": { "path": "/paced" }, "cell": { "rate": 2, "period": "1s", "capacity": 1 }, "delay": "1s" },
+                { "name": "pings", "match": { "path": "/pings" }, "window": window(MAX_PINGS) },
             ],
             "idempotency": [{
                 "name": "orders", "match": { "path": "/orders/**" }, "caller": ["user"],
@@ -118,6 +136,10 @@ impl Filter {
         if self.has_service {
             filter["service"] = json!({ "cluster": "weir" });
             filter["lookups"] = json!([self.lookup()]);
+            filter["limits"].as_array_mut().unwrap().push(json!({
+                "name": "tokens", "match": { "path": "/tokens" },
+                "quota": { "max": 10_000, "every": "day" }, "settle": { "json": "/usage/tokens" },
+            }));
         }
         if self.has_registry {
             filter["registry"] = json!({ "client": "user" });
@@ -127,6 +149,24 @@ impl Filter {
             filter["tags"]["user"]["forward"] = "x-verified".into();
         }
         filter.to_string()
+    }
+
+    fn mqtt_json(&self, transport: Transport) -> Value {
+        let on = |packet| json!({ "mqtt": { "packets": [packet] } });
+        json!({
+            "namespace": "shop",
+            "protocol": if transport == Transport::Tcp { "mqtt" } else { "http" },
+            "service": self.has_service.then(|| json!({ "cluster": "weir" })),
+            "on_outage": if self.falls_back { "local" } else { "deny" },
+            "tags": { "client": { "mqtt": "client_id" } },
+            "registry": self.has_registry.then(|| json!({ "client": "client" })),
+            "mqtt": { "presence": self.has_registry },
+            "limits": [
+                { "name": "publishes", "match": on("publish"), "per": ["client"], "window": { "max": MAX_PUBLISHES, "period": "24h" } },
+                { "name": "paced", "match": on("publish"), "per": ["client"], "cell": { "rate": 20, "period": "1s", "capacity": 3 }, "delay": "5s" },
+                { "name": "sessions", "match": on("connect"), "per": ["client"], "concurrent": { "max": 100 } },
+            ],
+        })
     }
 
     fn lookup(&self) -> Value {

@@ -8,11 +8,12 @@ use std::{
 use weir_core::{
     digest::ShortDigest,
     idempotency::{Claim, Decision, Outcome, Owner, Record, Settle, State},
-    limits::{self, Charges, Counter, Debt, Verdicts, Wait},
+    limits::{self, Charges, Counter, Quota, Ruling, Wait},
     lookups::{
         CacheRead, CacheWrite, Cached, Check, Fill, Pages, PagesReply, Presence,
         bloom::{Bloom, Layout},
     },
+    mqtt::presence::{self, Report},
     outage::Probe,
     tags::registry::{Device, Find},
     time::micros,
@@ -54,9 +55,10 @@ pub enum Store {
 }
 
 pub struct Service {
-    counters: BTreeMap<ShortDigest, Counter>,
-    /// How many tokens each limit has given out.
-    pub charged: BTreeMap<String, usize>,
+    /// Each with its limit.
+    counters: BTreeMap<ShortDigest, (Counter, String, Quota)>,
+    /// The MQTT connections that were last reported open.
+    pub online: BTreeSet<[u8; 8]>,
     claims: BTreeMap<ShortDigest, Claimed>,
     released: BTreeSet<Owner>,
     bloom: Bloom,
@@ -66,8 +68,8 @@ pub struct Service {
 
 impl Service {
     pub fn new() -> Self {
-        let (counters, charged, claims, released, documents, now) = Default::default();
-        Self { counters, charged, claims, released, bloom: Self::build_bloom(0), documents, now }
+        let (counters, online, claims, released, documents, now) = Default::default();
+        Self { counters, online, claims, released, bloom: Self::build_bloom(0), documents, now }
     }
 
     pub fn rebuild_bloom(&mut self, seed: u64) {
@@ -91,7 +93,7 @@ impl Service {
         (self.now, history) = world;
         match path {
             Charges::PATH => each(batch, store, |charges| self.charge(charges)),
-            Debt::PATH => each(batch, store, |debt| self.repay(debt)),
+            Report::PATH => each(batch, store, |report| self.report(report)),
             Probe::PATH => each(batch, store, |_: Probe| {}),
             Find::PATH => each(batch, store, find_device),
             Claim::PATH => each(batch, store, |claim| self.claim(claim)),
@@ -104,33 +106,35 @@ impl Service {
         }
     }
 
-    fn charge(&mut self, Charges(charges): Charges) -> Verdicts {
+    fn charge(&mut self, request: Charges) -> Ruling {
         let now = micros(self.now);
-        let (mut counters, mut verdicts) = (Vec::new(), Vec::new());
-        for charge in &charges {
-            let terms = charge.quota.terms();
-            let counter = Counter::at(self.counters.get(&charge.key).cloned(), terms, now);
-            verdicts.push(Some(counter.verdict(terms, counter.wait(terms, charge.cost, now), now)));
-            counters.push(counter);
+        let stored = |key| self.counters.get(key).map(|it| it.0.clone()).unwrap_or_default();
+        let mut counters = Vec::from_iter(request.charges.iter().map(|charge| stored(&charge.key)));
+        let pairs = counters.iter_mut().zip(&request.charges);
+        let mut open =
+            Vec::from_iter(pairs.map(|(it, charge)| it.open(charge.quota.terms(now), now)));
+        let ruling = limits::decide(&request, &mut open);
+        for (counter, charge) in counters.into_iter().zip(request.charges) {
+            self.counters.insert(charge.key, (counter, charge.limit.to_string(), charge.quota));
         }
-        if limits::admits(&charges, &verdicts) {
-            for ((charge, mut counter), verdict) in
-                charges.into_iter().zip(counters).zip(&mut verdicts)
-            {
-                counter.take(charge.quota.terms(), charge.cost, now);
-                *verdict = Some(counter.verdict(charge.quota.terms(), Wait::None, now));
-                self.counters.insert(charge.key, counter);
-                *self.charged.entry(charge.limit).or_default() += 1;
-            }
-        }
-        verdicts
+        ruling
     }
 
-    fn repay(&mut self, Debt(charge): Debt) {
-        let (terms, now) = (charge.quota.terms(), micros(self.now));
-        let mut counter = Counter::at(self.counters.remove(&charge.key), terms, now);
-        counter.take(terms, charge.cost, now);
-        self.counters.insert(charge.key, counter);
+    /// How many tokens a limit's keys have spent or hold.
+    pub fn used(&self, limit: &str) -> usize {
+        let used = |(counter, _, quota): &(Counter, String, Quota)| {
+            let now = micros(self.now);
+            let verdict = counter.clone().open(quota.terms(now), now).verdict(Wait::None);
+            (verdict.size - verdict.remaining) as usize
+        };
+        self.counters.values().filter(|(_, name, _)| name == limit).map(used).sum()
+    }
+
+    fn report(&mut self, Report { connection, state, .. }: Report) {
+        match state {
+            presence::State::Closed => self.online.remove(&connection),
+            _ => self.online.insert(connection),
+        };
     }
 
     fn claim(&mut self, claim: Claim) -> Decision {

@@ -8,12 +8,12 @@ use std::{
     thread,
 };
 
-use super::{promises, world::World};
+use super::{mqtt, promises, world::World};
 
 /// A run that reached none of these would prove nothing about it.
-const MUST_BE_REACHED: [&str; 28] = [
+const MUST_BE_REACHED: [&str; 38] = [
     "bloom__items__loaded",
-    "callout__debts__answered",
+    "callout__presence__answered",
     "idempotency__orders__body_timeout",
     "idempotency__orders__body_too_large",
     "idempotency__orders__lost",
@@ -29,6 +29,13 @@ const MUST_BE_REACHED: [&str; 28] = [
     "idempotency__orders__unavailable",
     "idempotency__orders__would_replay",
     "limit__all__refused",
+    "limit__guesses__refused",
+    "limit__jobs__refused",
+    "limit__paced__delayed",
+    "limit__pings__leased",
+    "limit__publishes__fallback",
+    "limit__publishes__refused",
+    "limit__tokens__unsettled",
     "limit__user__fallback",
     "limit__user__overloaded",
     "limit__user__refused",
@@ -38,6 +45,9 @@ const MUST_BE_REACHED: [&str; 28] = [
     "lookup__items__not_public",
     "lookup__items__not_ready",
     "lookup__items__remembered_missing",
+    "mqtt__connections__accepted",
+    "mqtt__connections__limit_exceeded",
+    "mqtt__connections__rejected",
     "registry__devices__cached",
     "registry__devices__unavailable",
 ];
@@ -46,12 +56,17 @@ fn run(world: &mut World) {
     (0..world.scenario.proxies).for_each(|_| world.start_proxy());
     let during = world.rng.choice([30, 300, 5000]).unwrap();
     let had_hang_ups = world.scenario.faults.hang_ups > 0.0;
-    world.plan_requests(during);
+    if world.scenario.filter.mqtt.is_some() {
+        world.plan_devices(during);
+    } else {
+        world.plan_requests(during);
+    }
     world.plan_mishaps(during);
     world.run_until_quiet();
     world.plan_final_requests();
     world.run_until_quiet();
     promises::check(world, had_hang_ups);
+    mqtt::promises::check(world);
 }
 
 /// Gives the counters that rose, or `None` if a promise was broken.

@@ -17,6 +17,7 @@ use weir_core::http::{Answer, Headers};
 use super::{
     history::{CallId, History, Time},
     host::{Process, SimulatedHost},
+    mqtt::state::MqttConnection,
     scenario::Scenario,
     service::Service,
 };
@@ -45,6 +46,7 @@ pub struct World {
     pub processes: Vec<Rc<Process>>,
     pub workers: Vec<Worker>,
     pub streams: Vec<HttpStream>,
+    pub connections: Vec<MqttConnection>,
     pub now: Rc<Cell<Time>>,
     /// Kept only if it is `Some`.
     pub trace: Option<Vec<String>>,
@@ -146,6 +148,7 @@ impl World {
             processes: Vec::new(),
             workers: Vec::new(),
             streams: Vec::new(),
+            connections: Vec::new(),
             now: Rc::default(),
             agenda: BTreeMap::new(),
             planned: 0,

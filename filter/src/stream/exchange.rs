@@ -1,10 +1,10 @@
 //! One request with its stream: what the HTTP guards are given.
 
-use std::cell::OnceCell;
+use std::cell::{Cell, OnceCell};
 
 use serde_json::Value;
 use weir_core::{
-    config::ConnectionFact,
+    config::{ConnectionFact, Refusals},
     http::{Answer, Headers, Request},
     refusal::{Reason, Refusal},
     tags::{Proxy, metadata},
@@ -46,12 +46,22 @@ pub struct Exchange<'s> {
     has_unsent_edits: bool,
     is_rerouted: bool,
     metadata: OnceCell<Vec<u8>>,
+    refusals: &'s Refusals,
+    verdict: Cell<Option<Verdict>>,
 }
 
 impl<'s> Exchange<'s> {
-    pub fn new(stream: &'s Stream, request: Request) -> Self {
-        let metadata = OnceCell::new();
-        Self { stream, request, has_unsent_edits: false, is_rerouted: false, metadata }
+    pub fn new(stream: &'s Stream, request: Request, refusals: &'s Refusals) -> Self {
+        let (metadata, verdict) = Default::default();
+        Self {
+            stream,
+            request,
+            has_unsent_edits: false,
+            is_rerouted: false,
+            metadata,
+            refusals,
+            verdict,
+        }
     }
 
     /// For many changes at once. Any change makes Envoy choose the route again, so call this only
@@ -90,11 +100,21 @@ impl<'s> Exchange<'s> {
 
     pub fn refuse(&self, refusal: &Refusal) {
         let verdict = Verdict::Refused(refusal.reason);
-        if self.request.is_grpc() {
-            self.answer(verdict, refusal.answer(true), RouteHeaders::Missing);
+        let (answer, is_worded) = self.word(refusal);
+        if is_worded || self.request.is_grpc() {
+            self.answer(verdict, answer, RouteHeaders::Missing);
         } else {
-            self.fail(verdict, &refusal.answer(false));
+            self.fail(verdict, &answer);
         }
+    }
+
+    /// Also says whether the user has worded it.
+    pub fn word(&self, refusal: &Refusal) -> (Answer, bool) {
+        refusal.worded(self.refusals, &self.request)
+    }
+
+    pub fn is_replayed(&self) -> bool {
+        self.verdict.get() == Some(Verdict::Replayed)
     }
 
     /// Answers with an error of the proxy's, which `local_reply_config` may reword.
@@ -111,6 +131,7 @@ impl<'s> Exchange<'s> {
     }
 
     pub fn log(&self, verdict: Verdict) {
+        self.verdict.set(Some(verdict));
         self.stream.held().inspect(|http| http.set_property("weir.verdict", verdict.name()));
     }
 }

@@ -5,14 +5,17 @@
 
 use std::{cell::RefCell, future::poll_fn, rc::Rc, task::Poll};
 
+use weir_core::mqtt::Link;
+
 use super::{
+    connection::Connection,
     event::{Event, Flow},
     request_state::RequestState,
     response_state::ResponseState,
 };
 use crate::{
     host::{
-        abi::{ContextId, Side},
+        abi::{ContextId, Side, Transport},
         http::Http,
     },
     runtime::Budget,
@@ -25,6 +28,8 @@ pub(super) struct State {
     pub in_callback: Option<Side>,
     pub closed: bool,
     pub body_budget: Budget,
+    /// Takes both bodies, once the stream is a WebSocket that may carry MQTT.
+    tunnel: Option<Connection>,
 }
 
 #[derive(Clone)]
@@ -37,11 +42,26 @@ impl Stream {
     pub fn new(id: ContextId, body_budget: Budget) -> Self {
         let (request, response) =
             (RequestState::new(&body_budget), ResponseState::new(&body_budget));
-        let state = State { request, response, in_callback: None, closed: false, body_budget };
+        let state = State {
+            request,
+            response,
+            in_callback: None,
+            closed: false,
+            body_budget,
+            tunnel: None,
+        };
         Self { id, state: Rc::new(state.into()) }
     }
 
     pub fn on_event(&self, side: Side, event: Event, poll_task: impl FnOnce()) -> Flow {
+        let tunnel = self.state.borrow().tunnel.clone();
+        match (tunnel, event) {
+            (Some(tunnel), Event::Body { .. } | Event::Trailers) => {
+                return tunnel.on_event(side, event, poll_task);
+            }
+            (Some(tunnel), Event::Closed) => drop(tunnel.on_event(side, event, || {})),
+            _ => {}
+        }
         if let Some(http) = self.http() {
             let state = &mut *self.state.borrow_mut();
             match side {
@@ -60,6 +80,18 @@ impl Stream {
             Side::Request => state.request.flow(event),
             Side::Response => state.response.flow(event),
         }
+    }
+
+    /// Must come before the request is forwarded, since a client need not wait for the upgrade.
+    pub fn open_tunnel(&self, link: Link) -> Connection {
+        let mut state = self.state.borrow_mut();
+        let connection = Connection::new(self.id, Transport::Http, link, &state.body_budget);
+        state.tunnel.insert(connection).clone()
+    }
+
+    /// Waits until Envoy is done with the stream.
+    pub async fn closed(&self) {
+        self.until(|state| state.closed.then_some(())).await;
     }
 
     /// `None` once the stream is over.

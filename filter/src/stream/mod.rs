@@ -1,6 +1,7 @@
-//! One HTTP stream, as its task sees it: something to await, forward or answer.
+//! One HTTP stream or MQTT connection, as its task sees it: something to await, forward or answer.
 
 mod body;
+mod connection;
 mod event;
 mod exact;
 mod exchange;
@@ -11,6 +12,7 @@ mod response;
 mod response_state;
 
 pub use body::{Body, Overflow};
+pub use connection::{Connection, Interruption};
 pub use event::{Event, Flow};
 pub use exact::RouteHeaders;
 pub use exchange::{Exchange, Verdict};

@@ -3,6 +3,7 @@
 use weir_core::{
     http::{Answer, Headers},
     idempotency::Delivery,
+    limits::meter::Meter,
 };
 
 use super::{
@@ -34,6 +35,19 @@ impl Stream {
     /// These go on the response, whoever makes it.
     pub fn set_limit_headers(&self, headers: Headers) {
         self.state.borrow_mut().response.limit_headers = headers;
+    }
+
+    /// Must come before the request is forwarded.
+    pub fn add_meter(&self, meter: Meter) {
+        self.state.borrow_mut().response.meters.push(meter);
+    }
+
+    /// Waits for the response to end, or the stream. Gives the meters, in the order that they came.
+    pub async fn meters(&self) -> Vec<Meter> {
+        self.until(|State { response, closed, .. }| {
+            (response.body.ended || *closed).then(|| std::mem::take(&mut response.meters))
+        })
+        .await
     }
 
     /// Waits for a response. Gives its status if Envoy follows it as an internal redirect.
@@ -128,8 +142,9 @@ impl Stream {
         if let Some(http) = self.http() {
             let state = &mut *self.state.borrow_mut();
             // Envoy may bring the new response through this filter.
+            let meters = std::mem::take(&mut state.response.meters);
             state.response =
-                ResponseState { began: true, ..ResponseState::new(&state.body_budget) };
+                ResponseState { began: true, meters, ..ResponseState::new(&state.body_budget) };
             reply(&http);
         }
     }

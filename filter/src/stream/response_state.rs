@@ -3,6 +3,7 @@
 use weir_core::{
     http::{Answer, Headers, UPSTREAM_TIME_HEADER, grpc},
     idempotency::{Delivery, REPORT_HEADER, VIA_UPSTREAM},
+    limits::meter::Meter,
 };
 
 use super::{
@@ -42,6 +43,7 @@ pub struct ResponseState {
     pub exact: Option<Exact>,
     pub limit_headers: Headers,
     pub count_attempts: Attempts,
+    pub meters: Vec<Meter>,
 
     pub began: bool,
     pub status: Option<u16>,
@@ -63,6 +65,7 @@ impl ResponseState {
             exact: None,
             limit_headers: Headers::default(),
             count_attempts: Attempts::OnFailure,
+            meters: Vec::new(),
             began: false,
             status: None,
             head: Answer::default(),
@@ -83,11 +86,21 @@ impl ResponseState {
                     exact.put_headers_in_place(http);
                 }
                 self.read_head(http);
+                if !self.meters.is_empty() {
+                    let head = Answer::from_head(http.headers(Side::Response));
+                    self.meters.iter_mut().for_each(|meter| meter.read_head(&head));
+                }
                 // After the copy was taken, so that a replay gets its own values.
                 self.add_limit_headers(http);
                 (self.began, self.body.ended) = (true, end);
             }
             Event::Body { buffered, end } => {
+                for meter in self.meters.iter_mut().filter(|meter| meter.wants_body()) {
+                    match &self.exact {
+                        Some(exact) => meter.read_chunk(&exact.answer.body),
+                        None => meter.read_chunk(&http.body(Side::Response, 0, buffered)),
+                    }
+                }
                 match self.exact.take() {
                     Some(exact) => http.set_body(Side::Response, &exact.answer.body),
                     None => self.body.add(buffered, || http.body(Side::Response, 0, buffered)),
@@ -95,6 +108,9 @@ impl ResponseState {
                 self.body.ended = end;
             }
             Event::Trailers => {
+                self.meters
+                    .iter_mut()
+                    .for_each(|it| it.read_trailers(&http.trailers(Side::Response)));
                 if copies {
                     self.body.trailers = http.trailers(Side::Response);
                 }

@@ -4,8 +4,10 @@ mod commands;
 mod envoy;
 mod files;
 mod output;
+mod overrides;
 mod render;
 mod serve;
+mod spreadsheet;
 mod stores;
 
 use std::process::ExitCode;

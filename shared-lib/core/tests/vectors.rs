@@ -8,7 +8,7 @@ use weir_core::{
     digest::Hasher,
     http::{Answer, Headers, Request},
     idempotency::{Caller, Canonical, Claim, Decision, Identity, Outcome, Settle, Store},
-    limits::{self, Charges, Verdict, Wait},
+    limits::{self, Verdict, Wait, v1},
     lookups::{
         CacheEntry, CacheRead, CacheWrite, Cached, Check, Fill, IdKind, Pages, PagesReply,
         Presence,
@@ -128,8 +128,14 @@ fn exchange<O: Operation + PartialEq + std::fmt::Debug>(
 #[test]
 fn wire_messages_and_stored_answers() {
     let (config, request) = (Policy::compile(CONFIG.as_bytes()).unwrap(), request("text/plain"));
-    let charges =
-        Charges(limits::select(&config, &request, &Tags::read(&config, &request, &Ann)).charges);
+    let tags = Tags::read(&config, &request, &Ann);
+    let mut selection = limits::select(&config, limits::Work::Request(&request), &tags);
+    selection.label(&tags);
+    let of_release_1 = |charge: limits::Charge| {
+        let limits::Charge { limit, key, quota, cost, enforced, shard, subject, .. } = charge;
+        v1::Charge { limit, key, quota, cost, enforced, shard, subject, refused_locally: 0 }
+    };
+    let charges = v1::Charges(selection.charges.into_iter().map(of_release_1).collect());
     let verdict = |wait| Some(Verdict { wait, remaining: 1, reset: 2, size: 3, span: 4 });
 
     let trailers = Headers::from_iter([("grpc-status", "0")]);

@@ -17,6 +17,17 @@ impl<T: Send + 'static> Background<T> {
 }
 
 impl Background {
+    /// As [`Self::every`], for a job on something that is shared.
+    pub(crate) fn on<S: Clone + Send + 'static, F: Future<Output = Result<()>> + Send>(
+        shared: &S,
+        pause: Duration,
+        what: &'static str,
+        job: impl Fn(S) -> F + Send + 'static,
+    ) -> Self {
+        let shared = shared.clone();
+        Self::every(pause, what, move || job(shared.clone()))
+    }
+
     /// Runs `job` again and again, with a pause between. A repeated error is logged once.
     pub(crate) fn every<F>(
         pause: Duration,

@@ -23,3 +23,8 @@ pub use stores::{Postgres, Redis};
 pub use syncer::Syncer;
 pub use tokio_postgres;
 pub use weir_core::config::Name;
+
+/// No code panics while it holds a lock, so a poisoned one still guards sound data.
+fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+}

@@ -11,14 +11,13 @@ use tokio::sync::Mutex;
 use crate::{
     Background, DurableStore, Redis, Result,
     durable::{Audit, Collection, Discovery},
-    limits::{OVERRIDES, Overrides},
+    limits::OVERRIDES,
     registry::DEVICES,
 };
 
 const DISCOVER_EVERY: Duration = Duration::from_millis(500);
 const SYNC_EVERY: Duration = Duration::from_millis(250);
 const AUDIT_EVERY: Duration = Duration::from_secs(2);
-const REPAIR_EVERY: Duration = Duration::from_millis(500);
 
 /// Saves what was written to Redis alone, and restores a Redis that has lost data. Any number may
 /// run on the same stores.
@@ -68,14 +67,6 @@ impl Syncer {
                 let collection = Collection::new(kind, self.redis.clone(), &namespace);
                 tasks.push(keep_in_sync(collection, self.store.clone()));
             }
-        }
-        if let Some(namespace) = OVERRIDES.namespace_of(name) {
-            let mut overrides = Overrides::new(self.redis.clone(), namespace);
-            overrides.list.store = Some(self.store.clone());
-            tasks.push(Background::every(REPAIR_EVERY, "put overrides back in force", move || {
-                let overrides = overrides.clone();
-                async move { overrides.repair().await }
-            }));
         }
         tasks
     }

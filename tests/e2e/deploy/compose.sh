@@ -1,9 +1,9 @@
 #!/usr/bin/env bash
-# Starts docker-compose.yml, runs the README's curl lines against it, and asks Prometheus every
+# Starts docker-compose.yml, runs the README's examples against it, and asks Prometheus every
 # query of the dashboard. It uses ports and a project name of its own, and leaves nothing running.
 set -euo pipefail
 cd "$(dirname "$0")/../../../envoy"
-export COMPOSE_PROJECT_NAME=weir-smoke PORT=18080 ADMIN_PORT=19901 PROMETHEUS_PORT=19090
+export COMPOSE_PROJECT_NAME=weir-smoke PORT=18080 MQTT_PORT=11883 ADMIN_PORT=19901 PROMETHEUS_PORT=19090
 
 if docker compose version &>/dev/null; then compose=(docker compose); else compose=(docker-compose); fi
 compose+=(--profile monitoring)
@@ -31,11 +31,15 @@ expect statuses "201 201 202 202 202 202 202 429 429 404 200" "$statuses"
 expect replays 1 "$(grep -ci '^idempotent-replayed: true' <<<"$said")"
 expect "the meta view" '{"price":107,"title":"Item 7"}' "$(tail -n 1 <<<"$said")"
 
+publish=$(grep '^mosquitto_pub ' ../README.md)
+said=$(PATH=$PWD/../.tools/bin:$PATH bash <<<"${publish/1883/$MQTT_PORT}" 2>&1)
+expect "refused publishes" 2 "$(grep -c 'Quota exceeded' <<<"$said")"
+
 "${compose[@]}" exec -T weir weir doctor --envoy envoy:9901
 
 ask() { curl -fsS "127.0.0.1:$PROMETHEUS_PORT/api/v1/query" --data-urlencode "query=$1"; }
 has() { [[ $(ask "$1") == *'"value"'* ]]; }
-eventually has 'weir_filter_limit_total{rule="device", outcome="refused"} == 2'
+eventually has 'weir_filter_limit_total{rule="device", outcome="refused"} == 4'
 eventually has 'weir_bloom_ready{bloom="items"} == 1'
 queries=$(sed -n 's/\\"/"/g; s/$__rate_interval/1m/g; s/^ *"expr": "\(.*\)"$/\1/p' monitoring/dashboard.json)
 expect "the dashboard's queries" "$(grep -c '"expr"' monitoring/dashboard.json)" "$(wc -l <<<"$queries")"

@@ -41,6 +41,8 @@ with_libraries "$tools/bin/envoy" | image envoy 'CMD ["envoy", "-c", "/etc/envoy
 with_libraries "$tools"/bin/redis-{server,cli} |
   image redis 'CMD ["redis-server", "--protected-mode", "no"]'
 
+with_libraries "$tools/bin/mosquitto" | image mosquitto 'USER 65532'
+
 script start 'echo "$POSTGRES_PASSWORD" >/tmp/password
 initdb --no-sync --encoding UTF8 --auth scram-sha-256 --pwfile /tmp/password /tmp/data
 echo "host all all all scram-sha-256" >>/tmp/data/pg_hba.conf

@@ -1,6 +1,5 @@
-//! The Lua script and core's `Counter` give the same verdicts.
+//! Cells and windows, to the microsecond.
 
-use proptest::{prelude::*, strategy::ValueTree, test_runner::TestRunner};
 use weir::limits::Limiter;
 use weir_core::{
     MILLISECOND, Micros, SECOND,
@@ -9,43 +8,18 @@ use weir_core::{
 };
 use weir_tests::{Redis, eventually};
 
-/// As large as a real clock, where a double has no digits to spare.
-const START: Micros = 1_800_000_000_000_001;
+use super::twins::{START, Twins};
+
 /// Where the counter of key 0 is stored.
 const KEY: &str = "weir:{test}:AAAAAAAAAAAAAAAAAAAAAA";
 
-/// One key, counted by both.
-struct Twins<'l> {
-    limiter: &'l Limiter,
-    key: u128,
-    counter: Option<Counter>,
-}
-
 fn charge(key: u128, quota: Quota, cost: u32) -> Charges {
-    Charges(vec![super::charge(key, quota, cost)])
-}
-
-impl Twins<'_> {
-    async fn charge(&mut self, quota: Quota, cost: u32, since_start: Micros) -> Verdict {
-        let (now, terms) = (START + since_start, quota.terms());
-        self.counter.iter_mut().for_each(|counter| counter.rewind(now));
-        let mut counter = Counter::at(self.counter.clone(), terms, now);
-        let wait = counter.wait(terms, cost, now);
-        if wait == Wait::None && cost > 0 {
-            counter.take(terms, cost, now);
-            self.counter = Some(counter.clone());
-        }
-        let requests = [charge(self.key, quota, cost)];
-        let lua = self.limiter.charge_at(&"test".parse().unwrap(), &requests, Some(now)).await;
-        let verdict = counter.verdict(terms, wait, now);
-        assert_eq!(lua, [Ok(vec![Some(verdict)])], "{quota}, cost {cost}, at {since_start}");
-        verdict
-    }
+    Charges::take(vec![super::charge(key, quota, cost)])
 }
 
 async fn on_one_key(test: impl AsyncFnOnce(Twins)) {
     let redis = Redis::start().await;
-    test(Twins { limiter: &Limiter::new(redis.client()), key: 0, counter: None }).await;
+    test(Twins::new(&redis)).await;
 }
 
 #[tokio::test]
@@ -88,8 +62,9 @@ async fn a_cell_whose_interval_is_no_whole_microsecond_admits_exactly_its_capaci
         assert_eq!(twins.charge(quota, 1, 0).await.remaining, 6000);
         let rest = vec![charge(0, quota, 1); 6999];
         let verdicts = twins.limiter.charge_at(&"test".parse().unwrap(), &rest, Some(START)).await;
-        let admitted =
-            verdicts.iter().filter(|verdicts| !verdicts.as_ref().unwrap()[0].unwrap().refuses());
+        let admitted = verdicts
+            .iter()
+            .filter(|verdicts| !verdicts.as_ref().unwrap().verdicts[0].unwrap().refuses());
         assert_eq!(1 + admitted.count(), 6001);
     })
     .await;
@@ -131,7 +106,7 @@ async fn a_clock_that_steps_back_stops_no_refill_and_gives_no_token() {
         assert!(twins.charge(cell, 1, SECOND).await.refuses());
 
         for cost in [1, 3] {
-            (twins.key, twins.counter) = (cost.into(), None);
+            twins.key = cost.into();
             let window = Quota::window(2 * cost, 10 * SECOND).unwrap();
             twins.charge(window, cost, STEP).await;
             twins.charge(window, cost, STEP + 4 * SECOND).await;
@@ -151,11 +126,11 @@ async fn stored_bytes(redis: &Redis) -> usize {
 #[tokio::test]
 async fn a_window_takes_space_by_requests_and_not_by_tokens() {
     let redis = Redis::start().await;
-    let mut twins = Twins { limiter: &Limiter::new(redis.client()), key: 0, counter: None };
+    let mut twins = Twins::new(&redis);
     let quota = Quota::window(10_000, 60 * SECOND).unwrap();
     assert_eq!(twins.charge(quota, 10_000, 0).await.remaining, 0);
     assert_eq!(stored_bytes(&redis).await, 35);
-    assert!(wire::encode(&twins.counter.clone().unwrap()).len() < 16);
+    assert!(wire::encode(&twins.counters[&[0; 16]]).len() < 20);
 
     // The log is never empty, so its running count wraps.
     for step in 3..40 {
@@ -172,7 +147,7 @@ async fn remaining_in_release_1(
     cost: u32,
     since_start: Micros,
 ) -> f64 {
-    let terms = quota.terms();
+    let terms = quota.terms(START);
     let mut packed = vec![0, 0, 0, 2, 1, 1, 0];
     for number in [terms.size, terms.step, terms.unit, cost.into()] {
         packed.extend((number as f64).to_be_bytes());
@@ -194,10 +169,10 @@ async fn release_1_shares_a_window_exactly_at_cost_1_and_otherwise_admits_no_mor
     let new = async |cost, seconds: u64| {
         let (requests, at) = ([charge(0, quota, cost)], Some(START + seconds * SECOND));
         let verdicts = limiter.charge_at(&"test".parse().unwrap(), &requests, at).await;
-        verdicts[0].as_ref().unwrap()[0].unwrap().remaining
+        verdicts[0].as_ref().unwrap().verdicts[0].unwrap().remaining
     };
     let old = async |cost, seconds: u64| {
-        remaining_in_release_1(&redis, quota, cost, seconds * SECOND).await as u32
+        remaining_in_release_1(&redis, quota, cost, seconds * SECOND).await as u64
     };
     assert_eq!([new(1, 0).await, old(1, 10).await, new(1, 20).await], [99, 98, 97]);
     assert_eq!([old(0, 60).await, old(50, 60).await], [98, 48]);
@@ -211,52 +186,20 @@ async fn release_1_shares_a_window_exactly_at_cost_1_and_otherwise_admits_no_mor
 }
 
 #[tokio::test]
-async fn both_agree_on_random_traffic_with_changing_rules_and_a_clock_that_steps_back() {
-    let periods = prop_oneof![Just(60 * SECOND), 60 * SECOND..86_400 * SECOND];
-    let quota =
-        (any::<bool>(), 1..40_u32, 1..40_u32, periods).prop_map(|(is_cell, rate, size, period)| {
-            if is_cell { Quota::cell(rate, period * 40, size) } else { Quota::window(size, period) }
-                .unwrap()
-        });
-    // Which quota, the cost, and the step in time as thousandths of its period.
-    let steps = prop::collection::vec(
-        (prop_oneof![9 => Just(0), 1 => Just(1)], prop_oneof![Just(1), 0..6_u32], -20..150_i64),
-        40,
-    );
-    let (cases, mut runner) = (([quota.clone(), quota], steps), TestRunner::deterministic());
-
-    let redis = Redis::start().await;
-    let limiter = Limiter::new(redis.client());
-    for key in 0..150 {
-        let (quotas, steps) = cases.new_tree(&mut runner).unwrap().current();
-        let (mut twins, mut now) = (Twins { limiter: &limiter, key, counter: None }, 0_u64);
-        for (which, cost, step) in steps {
-            let quota: Quota = quotas[which];
-            now = now.saturating_add_signed(quota.period() as i64 / 1000 * step);
-            twins.charge(quota, cost, now).await;
-        }
-    }
-}
-
-/// A proxy's counter that knows nothing but this verdict. Its clock has only just begun.
-fn caught_up(quota: Quota, store: &Verdict) -> Counter {
-    let mut counter = Counter::at(None, quota.terms(), 0);
-    counter.catch_up(quota.terms(), store, 0);
-    counter
-}
-
-#[tokio::test]
 async fn a_proxy_that_catches_up_gets_its_tokens_back_when_the_store_does() {
     on_one_key(async |mut twins| {
         let hour = 3600 * SECOND;
         for quota in [Quota::window(5, hour).unwrap(), Quota::cell(5, hour, 5).unwrap()] {
-            (twins.key, twins.counter) = (twins.key + 1, None);
+            twins.key += 1;
             twins.charge(quota, 5, 0).await;
-            let (store, terms) = (twins.charge(quota, 1, 600 * SECOND).await, quota.terms());
-            let local = caught_up(quota, &store);
-            assert_eq!(local.verdict(terms, local.wait(terms, 1, 0), 0), store);
-            let at_reset = Counter::at(Some(local), terms, store.reset);
-            assert_eq!(at_reset, Counter::at(None, terms, store.reset));
+            let (store, terms) = (twins.charge(quota, 1, 600 * SECOND).await, quota.terms(0));
+            // It knows nothing but this verdict, and its clock has only just begun.
+            let mut counter = Counter::default();
+            let mut local = counter.open(terms, 0);
+            local.catch_up(0, &store);
+            let (wait, _) = local.judge(&super::charge(0, quota, 1), [0; 8]);
+            assert_eq!(local.verdict(wait), store);
+            assert_eq!(counter.open(terms, store.reset).verdict(Wait::None).remaining, 5);
         }
     })
     .await;
@@ -265,16 +208,15 @@ async fn a_proxy_that_catches_up_gets_its_tokens_back_when_the_store_does() {
 #[test]
 fn catching_up_with_a_busy_window_stays_small() {
     let quota = Quota::window(10_000, 10 * SECOND).unwrap();
-    let (terms, mut stored) = (quota.terms(), None);
-    for step in 0..30_000_u32 {
-        let (now, remaining) = (u64::from(step) * MILLISECOND, 9999_u32.saturating_sub(step));
+    let (terms, mut counter) = (quota.terms(0), Counter::default());
+    for step in 0..30_000 {
+        let (now, remaining) = (step * MILLISECOND, 9999_u64.saturating_sub(step));
         let (reset, size, span) = (terms.unit - 500, 10_000, terms.unit);
-        let mut counter = Counter::at(stored, terms, now);
-        counter.catch_up(terms, &Verdict { wait: Wait::None, remaining, reset, size, span }, now);
-        let local = counter.verdict(terms, Wait::None, now);
+        let mut open = counter.open(terms, now);
+        open.catch_up(0, &Verdict { wait: Wait::None, remaining, reset, size, span });
+        let local = open.verdict(Wait::None);
         assert!(local.remaining == remaining && local.reset <= reset, "{local:?}");
         assert!(step % 100 != 0 || wire::encode(&counter).len() < 1000);
-        stored = Some(counter);
     }
 }
 

@@ -3,19 +3,25 @@
 mod arithmetic;
 pub mod durable;
 mod exactness;
+mod holds;
+mod leases;
 mod local;
 mod operator;
 mod outages;
+mod overrides;
 mod policy;
+mod quotas;
+mod refusals;
 mod registry;
+mod request_tags;
 mod spellings;
+mod twins;
 
 use weir_core::limits::{Charge, Quota};
 use weir_tests::{Call, Client, Value, json};
 
 pub fn charge(key: u128, quota: Quota, cost: u32) -> Charge {
-    let (limit, key, subject) = ("limit".to_owned(), key.to_le_bytes(), Vec::new());
-    Charge { limit, key, quota, cost, enforced: true, shard: None, subject, refused_locally: 0 }
+    Charge::plain("limit".parse().unwrap(), key.to_le_bytes(), quota, cost)
 }
 
 fn window(name: &str, max: u32, period: &str) -> Value {

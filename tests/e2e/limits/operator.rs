@@ -50,7 +50,7 @@ async fn a_reset_gives_a_verified_device_its_quota_back() {
     assert_eq!(passed(&in_turn(2, send).await), 1);
     until_listed(&stack).await;
 
-    let wrong = stack.try_weir(&["limit", "reset", "device", "device=d1"]).await;
+    let wrong = stack.try_weir(&["limit", "reset", "device", "devise=d1"]).await;
     assert!(String::from_utf8_lossy(&wrong.stderr).contains("expected device=VALUE tenant=VALUE"));
     assert_eq!(stack.weir("limit reset device tenant=acme device=d1").await["remaining"], 1);
     eventually("the device passes again", async || send().await.status == 200).await;

@@ -5,7 +5,7 @@ use std::time::Duration;
 use weir::limits::Operator;
 use weir_core::{
     SECOND,
-    limits::{Charge, Charges, Debt, Quota},
+    limits::{Action, Charge, Charges, Quota},
     outage::Probe,
     tags::registry::Find,
     wire::Frame,
@@ -34,11 +34,16 @@ async fn until_probes_are(service: &Service, probes: &[Probe], text: &str) {
     .await;
 }
 
-async fn remaining(service: &Service, charge: &Charge) -> u32 {
-    match &service.batch(&[Charges(vec![Charge { cost: 0, ..charge.clone() }])]).await[0] {
-        Frame::Reply(verdicts) => verdicts[0].unwrap().remaining,
+async fn remaining(service: &Service, charge: &Charge) -> u64 {
+    match &service.batch(&[Charges::take(vec![Charge { cost: 0, ..charge.clone() }])]).await[0] {
+        Frame::Reply(ruling) => ruling.verdicts[0].unwrap().remaining,
         other => panic!("{other:?}"),
     }
+}
+
+async fn repay(service: &Service, debt: Charge) {
+    let replies = service.batch(&[Charges::new(Action::Debt, vec![debt])]).await;
+    assert!(matches!(replies[0], Frame::Reply(_)), "{replies:?}");
 }
 
 #[tokio::test]
@@ -61,7 +66,7 @@ async fn a_probe_fails_while_redis_is_full_or_a_replica() {
 #[tokio::test]
 async fn refusals_from_a_full_redis_do_not_pass_for_work_but_registry_reads_do() {
     let (redis, service) = start().await;
-    let [spent, fresh] = [hourly(1, 5), hourly(2, 1)].map(|charge| [Charges(vec![charge])]);
+    let [spent, fresh] = [hourly(1, 5), hourly(2, 1)].map(|charge| [Charges::take(vec![charge])]);
     service.batch(&spent).await;
     redis.run::<()>(&["CONFIG", "SET", "maxmemory", "1"]).await;
     until_probes_are(&service, &[WIDE, Probe::Registry], "maxmemory").await;
@@ -84,7 +89,7 @@ async fn a_slot_that_has_just_served_is_not_written_to() {
     eventually("a probe needs no write", async || {
         key += 1;
         redis.run::<()>(&["DEL", "weir:{shop}:probe"]).await;
-        service.batch(&[Charges(vec![hourly(key, 1)])]).await;
+        service.batch(&[Charges::take(vec![hourly(key, 1)])]).await;
         service.batch(&[WIDE]).await == [YES]
             && !redis.run::<bool>(&["EXISTS", "weir:{shop}:probe"]).await
     })
@@ -114,7 +119,7 @@ async fn a_debt_takes_its_cost_or_all_that_is_left() {
     let cell = charge(1, Quota::cell(5, 36_000 * SECOND, 5).unwrap(), 0);
     for counter in [cell, hourly(2, 0)] {
         for (cost, left) in [(2, 3), (9, 0), (1, 0)] {
-            assert_eq!(service.batch(&[Debt(Charge { cost, ..counter.clone() })]).await, [YES]);
+            repay(&service, Charge { cost, ..counter.clone() }).await;
             assert_eq!(remaining(&service, &counter).await, left);
         }
     }
@@ -128,10 +133,10 @@ async fn a_debt_is_taken_from_an_override() {
     assert_eq!(remaining(&service, &counter).await, 5);
     let operator = Operator::new(redis.client(), NAMESPACE.parse().unwrap());
     eventually("the limit is known", async || !operator.limits().await.unwrap().is_empty()).await;
-    let found = operator.counter("limit", [].into(), None).await.unwrap();
+    let found = operator.target("limit", [].into(), None).await.unwrap();
     let larger = Quota::window(20, 3600 * SECOND).unwrap();
-    operator.set(&found, larger, Duration::from_secs(3600)).await.unwrap();
+    operator.set(&found, larger.into(), Some(Duration::from_secs(3600))).await.unwrap();
 
-    assert_eq!(service.batch(&[Debt(counter.clone())]).await, [YES]);
+    repay(&service, counter.clone()).await;
     assert_eq!(remaining(&service, &counter).await, 12);
 }

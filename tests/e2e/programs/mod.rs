@@ -1,14 +1,14 @@
 //! Weir between clients and applications that others wrote, pinned in `tests/requirements.txt`.
 
 mod fastapi;
+mod paho;
+mod refusals;
 mod stripe;
 
 use std::process::Command;
 
 use tempfile::TempDir;
-use weir_tests::{
-    Client, Process, Response, Setup, Stack, TIMEOUT, Value, free_address, json, tools,
-};
+use weir_tests::{Client, Process, Response, Setup, Stack, TIMEOUT, Value, free_address, tools};
 
 /// With no variables, because a developer's may name a proxy or hold a real API key.
 fn python(script: &str) -> Command {
@@ -61,13 +61,6 @@ impl Application {
     }
 
     async fn behind(&self, setup: Setup) -> Stack {
-        let address = self.direct.address;
-        let setup = setup.envoy(move |envoy| {
-            let cluster = envoy.clusters().iter_mut().find(|it| it["name"] == "application");
-            let hosts = &mut cluster.unwrap()["load_assignment"]["endpoints"][0]["lb_endpoints"];
-            hosts[0]["endpoint"]["address"]["socket_address"] =
-                json!({ "address": address.ip(), "port_value": address.port() });
-        });
-        setup.start().await
+        setup.before(self.direct.address).start().await
     }
 }

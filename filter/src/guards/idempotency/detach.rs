@@ -82,7 +82,7 @@ impl Detacher {
                 Ok(answer) => answer,
                 Err(CalloutError::Reset) => {
                     let cut_off = Reason::NoAnswer.because("The application's answer was cut off.");
-                    let answer = cut_off.answer(false);
+                    let (answer, _) = exchange.word(&cut_off);
                     return Some(Ending { delivery: Delivery::Lost, answer, is_whole: false });
                 }
                 Err(CalloutError::NotSent) => {

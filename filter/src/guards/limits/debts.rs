@@ -6,7 +6,7 @@ use futures_util::future::join_all;
 use rustc_hash::FxHashMap;
 use weir_core::{
     digest::ShortDigest,
-    limits::{Charge, Debt},
+    limits::{Action, Charge, Charges},
     outage::Probe,
     time::Instant,
     wire,
@@ -74,7 +74,9 @@ impl Debts {
         let mut seen = self.seen.borrow_mut();
         let (is_unpaid, until) = seen.entry(shard).or_default();
         if *until <= now {
-            (*is_unpaid, *until) = (self.unpaid_lock(shard).is_held(), now + LOOK_AGAIN_AFTER);
+            *is_unpaid = self.unpaid_lock(shard).is_held();
+            // A debt follows an inquiry, so from then on every request looks.
+            *until = if self.outages.is_in_doubt() { now } else { now + LOOK_AGAIN_AFTER };
         }
         *is_unpaid
     }
@@ -116,14 +118,17 @@ impl Debts {
         };
         let charges = self.owed.borrow_mut().get_mut(&shard).map(take_some).into_iter().flatten();
         // Tokens that have come back meanwhile are not owed.
-        let debts = charges.map(|charge| {
-            Debt(Charge { cost: charge.cost.min(self.local.used(&charge)), ..charge })
+        let debts = charges.filter_map(|charge| {
+            let used = self.local.used(charge.key, charge.quota).unwrap_or(u64::MAX);
+            let cost = used.min(charge.cost.into()) as u32;
+            (cost > 0).then(|| Charges::new(Action::Debt, vec![Charge { cost, ..charge }]))
         });
-        let debts = Vec::from_iter(debts.filter(|Debt(charge)| charge.cost > 0));
+        let debts = Vec::from_iter(debts);
         let replies = join_all(debts.iter().map(|debt| self.outages.ask(debt, part))).await;
-        for (Debt(charge), _) in debts.iter().zip(&replies).filter(|(_, reply)| reply.is_err()) {
-            self.add(charge, Duration::ZERO);
-        }
+        let unpaid = debts.iter().zip(&replies).filter(|(_, reply)| reply.is_err());
+        unpaid
+            .flat_map(|(debt, _)| &debt.charges)
+            .for_each(|charge| self.add(charge, Duration::ZERO));
         replies.iter().all(Result::is_ok)
     }
 

@@ -1,184 +1,183 @@
 //! Counts limits within one Envoy process, across its workers: with no service, and in an outage.
 //!
-//! Shared data is never freed, so counters live in a fixed set of buckets.
+//! Shared data is never freed, so counters live in a fixed set of buckets. One bucket is changed by
+//! compare-and-swap. To change several at once, all but the last are first locked in the same way.
 
-use std::{cell::RefCell, rc::Rc, time::Duration};
+use std::{rc::Rc, time::Duration};
 
 use weir_core::{
-    Micros,
+    Micros, SECOND,
     config::Percent,
     digest::ShortDigest,
-    limits::{self, Charge, Counter, Terms, Verdict, Verdicts, Wait},
+    limits::{self, Charges, Counter, OpenCounter, Quota, Ruling, Wait},
     refusal::{Reason, Refusal},
     wire,
 };
 
 use crate::{
-    host::{
-        clock,
-        shared::{self, TimedLock},
-    },
+    host::{abi::Versioned, clock, shared},
     runtime::Runtime,
 };
 
 const BUCKETS: u16 = 1 << 15;
 const COUNTERS_PER_BUCKET: usize = 64;
-/// A holder keeps the lock for microseconds, unless the kernel sets its thread aside.
-const LOCK_SPINS: usize = 100;
+/// A bucket is locked for microseconds, unless the kernel sets its worker's thread aside.
+const SPINS: usize = 100;
 const LOCK_PAUSE: Duration = Duration::from_millis(1);
-const LOCK_TERM: Duration = Duration::from_secs(1);
+const LOCK_TERM: Micros = SECOND;
 /// Shared data outlives an upgrade of the module, so a new format takes a new prefix.
-const PREFIX: &str = "weir/2/limits/";
+const PREFIX: &str = "weir/3/limits/";
 
-/// Each counter's key, the time when it is as good as new, and its encoding.
-type Bucket<'b> = Vec<(&'b [u8], Micros, &'b [u8])>;
+/// Until when it is locked. Then each counter's key, when it is as good as new, and its encoding.
+type Contents<'b> = (Micros, Vec<(&'b [u8], Micros, &'b [u8])>);
 
-struct Taken {
-    key: ShortDigest,
-    terms: Terms,
-    cost: u32,
-    /// What the store then said was left.
-    store: Option<Verdict>,
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Failure {
+    /// Another worker was at the same bucket.
+    Contended,
+    /// Making room would refill somebody's quota.
+    Full,
 }
 
 pub struct LocalCounters {
     runtime: Rc<Runtime>,
-    /// Its key also starts those of the buckets.
-    lock: TimedLock,
+    key_prefix: String,
     /// How much of each limit this process may admit.
     share: Percent,
-    /// Requests share wide limits, so writing a callback's tokens together saves hostcalls.
-    unflushed: RefCell<Vec<Taken>>,
 }
 
 impl LocalCounters {
     pub fn new(runtime: Rc<Runtime>, namespace: &str, share: Percent) -> Self {
-        let lock = TimedLock([PREFIX, namespace].concat());
-        Self { runtime, lock, share, unflushed: RefCell::default() }
+        Self { runtime, key_prefix: [PREFIX, namespace, "/"].concat(), share }
     }
 
-    /// Charges all of the limits or none.
-    pub async fn charge(&self, charges: &[Charge]) -> Result<Verdicts, Refusal> {
-        let mut backoff = self.runtime.backoff(LOCK_PAUSE..=LOCK_PAUSE, 2 * LOCK_TERM);
-        while !(0..LOCK_SPINS).any(|_| self.lock.try_take(LOCK_TERM)) {
-            if !backoff.wait().await {
-                return Err(overloaded());
+    pub async fn apply(&self, request: &Charges) -> Result<Ruling, Refusal> {
+        let keys = Vec::from_iter(request.charges.iter().map(|charge| (charge.key, charge.quota)));
+        let mut backoff = None;
+        loop {
+            let mut ruling = Ruling::default();
+            match self.change(&keys, &mut |counters| ruling = limits::decide(request, counters)) {
+                Ok(()) => return Ok(ruling),
+                Err(Failure::Full) if request.charges.iter().all(|charge| !charge.enforced) => {
+                    return Ok(ruling);
+                }
+                Err(Failure::Full) => break,
+                Err(Failure::Contended) => {}
+            }
+            let begin = || {
+                self.runtime.backoff(LOCK_PAUSE..=LOCK_PAUSE, Duration::from_micros(2 * LOCK_TERM))
+            };
+            if !Box::pin(backoff.get_or_insert_with(begin).wait()).await {
+                break;
             }
         }
-        let verdicts = self.decide(charges);
-        self.lock.release();
-        verdicts
-    }
-
-    fn decide(&self, charges: &[Charge]) -> Result<Verdicts, Refusal> {
-        self.flush();
-        let now = clock::fresh_now().as_micros();
-        let mut counters = Vec::with_capacity(charges.len());
-        for charge in charges {
-            let (stored, terms) = (shared::get(&self.bucket_of(&charge.key)), self.terms(charge));
-            let mut bucket = live_counters(&stored, now);
-            let counter = Counter::at(remove(&mut bucket, &charge.key), terms, now);
-            // Making room would refill somebody's quota.
-            if charge.enforced && bucket.len() >= COUNTERS_PER_BUCKET {
-                return Err(overloaded());
-            }
-            counters.push((counter.wait(terms, charge.cost, now), terms, counter));
-        }
-        let verdict = |(wait, terms, counter): &(Wait, Terms, Counter)| {
-            Some(counter.verdict(*terms, *wait, now))
-        };
-        let verdicts: Verdicts = counters.iter().map(verdict).collect();
-        if !limits::admits(charges, &verdicts) {
-            return Ok(verdicts);
-        }
-        for (charge, _) in limits::taken(charges, &verdicts) {
-            self.write(&Taken {
-                key: charge.key,
-                terms: self.terms(charge),
-                cost: charge.cost,
-                store: None,
-            });
-        }
-        for (charge, (wait, terms, counter)) in charges.iter().zip(&mut counters) {
-            if *wait == Wait::None {
-                counter.take(*terms, charge.cost, now);
-            }
-        }
-        Ok(counters.iter().map(verdict).collect())
+        Err(Reason::Overloaded.because("The proxy is counting more keys than it has room for."))
     }
 
     /// How many of a counter's tokens are taken now.
-    pub fn used(&self, charge: &Charge) -> u32 {
-        let (stored, terms) = (shared::get(&self.bucket_of(&charge.key)), self.terms(charge));
-        let now = clock::now().as_micros();
-        let counter =
-            Counter::at(remove(&mut live_counters(&stored, now), &charge.key), terms, now);
-        let Verdict { size, remaining, .. } = counter.verdict(terms, Wait::None, now);
-        size - remaining
+    pub fn used(&self, key: ShortDigest, quota: Quota) -> Option<u64> {
+        let mut verdict = None;
+        self.change(&[(key, quota)], &mut |open| {
+            verdict = open.first().map(|it| it.verdict(Wait::None));
+        })
+        .ok()?;
+        verdict.map(|verdict| verdict.size - verdict.remaining)
     }
 
-    /// Notes what the store decided, at the next [`Self::flush`], so that an outage starts from there.
-    pub fn follow_store(&self, charges: &[Charge], verdicts: &Verdicts, is_counted: bool) {
-        let is_new = !is_counted && limits::admits(charges, verdicts);
-        for (charge, &store) in charges.iter().zip(verdicts).filter(|(_, it)| it.is_some()) {
-            let cost =
-                if is_new && store.is_some_and(|it| !it.refuses()) { charge.cost } else { 0 };
-            self.unflushed.borrow_mut().push(Taken {
-                key: charge.key,
-                terms: self.terms(charge),
-                cost,
-                store,
-            });
+    /// Changes all of the counters or none. `change` may run several times, and the last counts.
+    pub fn change(
+        &self,
+        keys: &[(ShortDigest, Quota)],
+        change: &mut dyn FnMut(&mut [OpenCounter]),
+    ) -> Result<(), Failure> {
+        let mut attempts = (0..SPINS).map(|_| self.try_change(keys, change));
+        attempts
+            .find(|result| *result != Err(Failure::Contended))
+            .unwrap_or(Err(Failure::Contended))
+    }
+
+    fn try_change(
+        &self,
+        keys: &[(ShortDigest, Quota)],
+        change: &mut dyn FnMut(&mut [OpenCounter]),
+    ) -> Result<(), Failure> {
+        let mut stored: Vec<(u16, String, Versioned)> = Vec::with_capacity(keys.len());
+        for number in keys.iter().map(|(key, _)| bucket_of(key)) {
+            if let Err(place) = stored.binary_search_by_key(&number, |(number, ..)| *number) {
+                let name = [&self.key_prefix, itoa::Buffer::new().format(number)].concat();
+                let read = shared::read(&name).ok_or(Failure::Full)?;
+                stored.insert(place, (number, name, read));
+            }
         }
-    }
-
-    pub fn flush(&self) {
-        let mut unflushed = self.unflushed.borrow_mut();
-        unflushed.sort_unstable_by_key(|taken| u128::from_ne_bytes(taken.key));
-        for same_key in unflushed.chunk_by(|a, b| a.key == b.key) {
-            let Some(first) = same_key.first() else { continue };
-            let cost = same_key.iter().fold(0, |sum, taken| taken.cost.saturating_add(sum));
-            let store =
-                same_key.iter().filter_map(|taken| taken.store).min_by_key(|it| it.remaining);
-            self.write(&Taken { cost, store, ..*first });
+        let now = clock::fresh_now().as_micros();
+        let mut buckets: Vec<Contents> = Vec::with_capacity(stored.len());
+        for (.., read) in &stored {
+            let (locked_until, mut counters): Contents =
+                wire::decode(&read.value).unwrap_or_default();
+            if locked_until > now {
+                return Err(Failure::Contended);
+            }
+            counters.retain(|(_, expires, _)| *expires > now);
+            buckets.push((0, counters));
         }
-        unflushed.clear();
-    }
 
-    fn write(&self, &Taken { ref key, terms, cost, store }: &Taken) {
-        let now = clock::now().as_micros();
-        shared::update(&self.bucket_of(key), |stored| {
-            let mut bucket = live_counters(&stored, now);
-            let mut counter = Counter::at(remove(&mut bucket, key), terms, now);
-            counter.take(terms, cost, now);
-            store.inspect(|store| counter.catch_up(terms, store, now));
-            let encoded = wire::encode(&counter);
-            bucket.push((key, now + counter.verdict(terms, Wait::None, now).reset, &encoded));
-            (bucket.len() <= COUNTERS_PER_BUCKET).then(|| wire::encode(&bucket))
-        });
-    }
+        let all = || buckets.iter().flat_map(|(_, counters)| counters);
+        let old =
+            Vec::from_iter(keys.iter().map(|(key, _)| all().find(|it| it.0 == key).map(|it| it.2)));
+        let mut counters: Vec<Counter> = old
+            .iter()
+            .map(|bytes| bytes.and_then(|it| wire::decode(it).ok()).unwrap_or_default())
+            .collect();
+        let terms = keys.iter().map(|(_, quota)| quota.share(self.share).terms(now));
+        let mut open =
+            Vec::from_iter(counters.iter_mut().zip(terms).map(|(it, terms)| it.open(terms, now)));
+        change(&mut open);
+        let expiries = Vec::from_iter(open.iter().map(OpenCounter::expires));
+        let new =
+            Vec::from_iter(counters.iter().map(|it| (!it.is_new()).then(|| wire::encode(it))));
+        if new.iter().map(Option::as_deref).eq(old) {
+            return Ok(());
+        }
 
-    fn terms(&self, charge: &Charge) -> Terms {
-        charge.quota.share(self.share).terms()
-    }
-
-    fn bucket_of(&self, &[high, low, ..]: &ShortDigest) -> String {
-        let bucket = u16::from_be_bytes([high, low]) % BUCKETS;
-        [&self.lock.0, "/", itoa::Buffer::new().format(bucket)].concat()
+        for ((number, ..), (_, counters)) in stored.iter().zip(&mut buckets) {
+            let own = keys
+                .iter()
+                .zip(&expiries)
+                .zip(&new)
+                .filter(|(((key, _), _), _)| bucket_of(key) == *number);
+            for (((key, _), expires), bytes) in own {
+                counters.retain(|(other, ..)| other != key);
+                counters.extend(bytes.as_deref().map(|bytes| (&key[..], *expires, bytes)));
+            }
+            if counters.len() > COUNTERS_PER_BUCKET {
+                return Err(Failure::Full);
+            }
+        }
+        commit(&stored, &buckets, now)
     }
 }
 
-fn live_counters(stored: &[u8], now: Micros) -> Bucket<'_> {
-    let mut bucket: Bucket = wire::decode(stored).unwrap_or_default();
-    bucket.retain(|(_, expires, _)| *expires > now);
-    bucket
+fn commit(
+    stored: &[(u16, String, Versioned)],
+    new: &[Contents],
+    now: Micros,
+) -> Result<(), Failure> {
+    let mut pairs = stored.iter().zip(new);
+    let Some(((_, last_name, last_read), last_new)) = pairs.next_back() else { return Ok(()) };
+    let lock = |((_, name, read), _): &(&(u16, String, Versioned), &Contents)| {
+        let (_, counters): Contents = wire::decode(&read.value).unwrap_or_default();
+        shared::try_replace(name, &wire::encode(&(now + LOCK_TERM, counters)), read.version)
+            == Some(true)
+    };
+    let locked = Vec::from_iter(pairs.take_while(lock));
+    let is_done = locked.len() + 1 == stored.len()
+        && shared::try_replace(last_name, &wire::encode(last_new), last_read.version) == Some(true);
+    for ((_, name, read), new) in locked {
+        shared::set(name, &if is_done { wire::encode(new) } else { read.value.clone() });
+    }
+    is_done.then_some(()).ok_or(Failure::Contended)
 }
 
-fn remove(bucket: &mut Bucket, key: &ShortDigest) -> Option<Counter> {
-    let place = bucket.iter().position(|(other, ..)| other == key)?;
-    wire::decode(bucket.swap_remove(place).2).ok()
-}
-
-fn overloaded() -> Refusal {
-    Reason::Overloaded.because("The proxy is counting more keys than it has room for.")
+fn bucket_of(&[high, low, ..]: &ShortDigest) -> u16 {
+    u16::from_be_bytes([high, low]) % BUCKETS
 }

@@ -159,7 +159,7 @@ impl Lookup<'_> {
         let answer = cache_rules::conditional(request, answer);
         self.exchange.answer(Verdict::Cached, answer, RouteHeaders::Outdated);
         if stream.status().await.is_some() && !self.kept_its_route() {
-            let refusal = Reason::Unavailable.because("").answer(false);
+            let refusal = self.exchange.word(&Reason::Unavailable.because("")).0;
             stream.amend_reply(Answer { body: Vec::new(), ..refusal });
         }
     }
@@ -193,7 +193,7 @@ impl Lookup<'_> {
             if rewrites {
                 let refusal = Reason::NoAnswer
                     .because("The document is too large or too slow for its meta view.");
-                stream.replace_response(|http| http.reply(&refusal.answer(false)));
+                stream.replace_response(|http| http.reply(&self.exchange.word(&refusal).0));
             }
             return Fill::Uncacheable;
         };

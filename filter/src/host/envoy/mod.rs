@@ -18,8 +18,8 @@ use weir_core::{
 };
 
 use super::abi::{
-    Callout, CalloutId, ContextId, Host, LocalReply, Map, Message, MetricId, MetricKind, QueueId,
-    Result, Side, Status, Versioned,
+    Buffer, Callout, CalloutId, ContextId, Host, LocalReply, Map, Message, MetricId, MetricKind,
+    QueueId, Result, Side, Status, Transport, Versioned,
 };
 
 pub struct Envoy;
@@ -45,11 +45,13 @@ fn headers_of(side: Side) -> MapType {
     map_type(Map::Headers(Message::Stream(side)))
 }
 
-fn body_of(message: Message) -> BufferType {
-    match message {
-        Message::Stream(Side::Request) => BufferType::HttpRequestBody,
-        Message::Stream(Side::Response) => BufferType::HttpResponseBody,
-        Message::CalloutReply => BufferType::HttpCallResponseBody,
+fn buffer_type(buffer: Buffer) -> BufferType {
+    match buffer {
+        Buffer::Body(Message::Stream(Side::Request)) => BufferType::HttpRequestBody,
+        Buffer::Body(Message::Stream(Side::Response)) => BufferType::HttpResponseBody,
+        Buffer::Body(Message::CalloutReply) => BufferType::HttpCallResponseBody,
+        Buffer::Data(Side::Request) => BufferType::DownstreamData,
+        Buffer::Data(Side::Response) => BufferType::UpstreamData,
     }
 }
 
@@ -113,12 +115,12 @@ impl Host for Envoy {
         imports::add_map_value(headers_of(side), name, value)
     }
 
-    fn body(&self, message: Message, start: usize, length: usize) -> Result<Vec<u8>> {
-        imports::buffer(body_of(message), start, length)
+    fn buffer(&self, buffer: Buffer, start: usize, length: usize) -> Result<Vec<u8>> {
+        imports::buffer(buffer_type(buffer), start, length)
     }
 
-    fn set_body(&self, side: Side, body: &[u8]) -> Result<()> {
-        imports::set_buffer(body_of(Message::Stream(side)), body)
+    fn set_buffer(&self, buffer: Buffer, bytes: &[u8]) -> Result<()> {
+        imports::set_buffer(buffer_type(buffer), bytes)
     }
 
     fn property(&self, path: &[&str]) -> Option<Vec<u8>> {
@@ -129,12 +131,18 @@ impl Host for Envoy {
         imports::set_property(name, value)
     }
 
-    fn resume_request(&self) -> Result<()> {
-        Ok(hostcalls::resume_http_request()?)
+    fn resume_client(&self, transport: Transport) -> Result<()> {
+        Ok(match transport {
+            Transport::Http => hostcalls::resume_http_request(),
+            Transport::Tcp => hostcalls::resume_downstream(),
+        }?)
     }
 
-    fn reset_stream(&self) -> Result<()> {
-        Ok(hostcalls::reset_http_request()?)
+    fn close(&self, transport: Transport) -> Result<()> {
+        Ok(match transport {
+            Transport::Http => hostcalls::reset_http_request(),
+            Transport::Tcp => hostcalls::close_downstream(),
+        }?)
     }
 
     fn send_local_reply(&self, reply: &LocalReply) -> Result<()> {

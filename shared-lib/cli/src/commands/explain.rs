@@ -2,27 +2,43 @@
 
 use std::{collections::BTreeMap, path::PathBuf};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use serde_json::{Map, Value, json};
 use weir_core::{
-    config::{ConnectionFact, Policy},
+    config::{ConnectionFact, CostSource, Policy, Protocol},
     http::{Headers, Request},
     idempotency::{Caller, Identity, rule_for},
-    limits, lookups,
+    limits::{self, Work},
+    lookups,
+    mqtt::{Connect, Demand, PacketType, Version},
     tags::{Proxy, Tags, describe, metadata::JWT_NAMESPACE, registry::Device},
 };
 
 use crate::{
     files::{pair, read_config},
-    output::Output,
+    output::{Output, format_duration},
 };
 
 #[derive(clap::Args)]
 pub struct Args {
     /// The filter JSON.
     file: PathBuf,
-    /// A path with its query, or a whole URL.
+    /// A path with its query, or a whole URL. For an MQTT packet, that of its WebSocket.
+    #[arg(default_value = "/")]
     target: String,
+    /// Explain an MQTT PUBLISH to this topic, with --data as its payload.
+    #[arg(long, value_name = "TOPIC", group = "packet")]
+    publish: Option<String>,
+    /// Explain an MQTT SUBSCRIBE.
+    #[arg(long, value_name = "FILTER", group = "packet")]
+    subscribe: Option<String>,
+    /// Explain an MQTT CONNECT.
+    #[arg(long, group = "packet")]
+    connect: bool,
+    #[arg(long, requires = "packet", value_name = "ID")]
+    client_id: Option<String>,
+    #[arg(long, requires = "packet", value_name = "NAME")]
+    username: Option<String>,
     /// Default: GET, or POST with --data.
     #[arg(long, short = 'X')]
     method: Option<String>,
@@ -91,6 +107,19 @@ pub fn run(args: &Args, output: Output) -> Result<()> {
     let (request, body) = (request(args)?, body(args)?);
     let sample = Sample::new(args, &config);
     let mut tags = Tags::read(&config, &request, &sample);
+    let (is_http, demand) = (config.protocol == Protocol::Http, demand(args, &body));
+    ensure!(
+        is_http || demand.is_some(),
+        "expected --publish, --subscribe or --connect for an MQTT filter"
+    );
+    if let Some(demand) = demand {
+        let [client_id, username] =
+            [&args.client_id, &args.username].map(|it| it.clone().unwrap_or_default().into());
+        tags.add_client(&config, &Connect { version: Version::V5, client_id, username });
+        demand.topic.inspect(|topic| tags.add_topic(&config, topic));
+    } else {
+        tags.add_body(&config, &request, Ok(&body));
+    }
     if let Some(question) = tags.registry_question(&config).filter(|_| !args.registry.is_empty()) {
         let mut groups = BTreeMap::from_iter(args.registry.iter().cloned());
         let id = groups.remove("device").unwrap_or_else(|| question.id().to_owned());
@@ -101,26 +130,58 @@ pub fn run(args: &Args, output: Output) -> Result<()> {
     tags.add_fallback_address(&config, &sample);
 
     let shown = |name: &weir::Name| (name.to_string(), tags.get(name).map(|tag| tag.label().value));
+    let shown = BTreeMap::from_iter(config.tags.keys().map(shown));
+    if let Some(demand) = demand {
+        let limits =
+            explain_limits(&config, Work::Packet(demand, is_http.then_some(&request)), &tags);
+        return output.fields(&json!({ "tags": shown, "limits": limits }));
+    }
     let lookup = lookups::rule_for(&config, &request, &tags).map(|rule| {
         let id =
             lookups::id_in_head(rule, &request).or_else(|| lookups::id_in_message(rule, &body));
         json!({ "rule": &*rule.name, "id": id, "bloom": rule.bloom.as_deref() })
     });
     output.fields(&json!({
-        "tags": BTreeMap::from_iter(config.tags.keys().map(shown)),
-        "limits": explain_limits(&config, &request, &tags),
+        "tags": shown,
+        "limits": explain_limits(&config, Work::Request(&request), &tags),
         "idempotency": explain_key(&sample, &config, &request, &tags, &body),
         "lookup": lookup,
     }))
 }
 
-fn explain_limits(config: &Policy, request: &Request, tags: &Tags) -> Vec<Value> {
-    let selection = limits::select(config, request, tags);
+/// Its length is that of a PUBLISH of QoS 0 with a short payload.
+fn demand<'a>(args: &'a Args, payload: &[u8]) -> Option<Demand<'a>> {
+    let (packet, topic) = match (&args.publish, &args.subscribe) {
+        (Some(topic), _) => (PacketType::Publish, Some(&**topic)),
+        (_, Some(filter)) => (PacketType::Subscribe, Some(&**filter)),
+        _ => args.connect.then_some((PacketType::Connect, None))?,
+    };
+    Some(Demand { packet, topic, bytes: (4 + topic.map_or(0, str::len) + payload.len()) as u32 })
+}
+
+fn explain_limits<'c>(config: &'c Policy, work: Work, tags: &Tags<'c>) -> Vec<Value> {
+    let mut selection = limits::select(config, work, tags);
+    selection.label(tags);
     let charged = selection.charges.iter().map(|charge| {
-        json!({
+        let mut shown = json!({
             "rule": charge.limit, "per": describe(&charge.subject), "quota": charge.quota.to_string(),
             "cost": charge.cost, "enforced": charge.enforced,
-        })
+        });
+        for (name, span) in [("ban", charge.ban), ("delay", charge.delay)].into_iter().filter(|(_, span)| *span > 0) {
+            shown[name] = format_duration(span).into();
+        }
+        if let Some(settle) = config.settle_of(charge) {
+            let statuses = settle.statuses.iter().map(|it| if it.len() > 1 { format!("{}xx", it.start() / 100) } else { it.start().to_string() });
+            shown["settle"] = match &settle.cost {
+                Some(CostSource::Header(name)) => json!({ "header": **name }),
+                Some(CostSource::Json(pointer)) => json!({ "json": pointer.to_string() }),
+                None => json!({}),
+            };
+            if !settle.statuses.is_empty() {
+                shown["settle"]["statuses"] = statuses.collect();
+            }
+        }
+        shown
     });
     let refused = selection.refusals.iter().map(|(limit, refusal, enforced)| {
         json!({ "rule": &*limit.name, "refused": refusal.detail, "enforced": enforced })

@@ -1,16 +1,15 @@
 //! `weir limit`.
 
-use anyhow::{Result, bail};
+use anyhow::Result;
 use serde_json::json;
-use weir::limits::{Counter, Operator};
-use weir_core::{
-    config::Span,
-    limits::{Algorithm, Quota},
-};
+use weir::limits::{self, Operator};
+use weir_core::config::Span;
 
+use super::usage;
 use crate::{
     files::pair,
-    output::{Output, format_duration, format_epoch, print, print_json},
+    output::{Output, format_epoch, print, print_json},
+    overrides::{self, Terms},
     stores::{DurableScope, Scope},
 };
 
@@ -20,35 +19,26 @@ pub enum Command {
     List(DurableScope),
     /// Show what one device, product or tenant has left.
     Show(Target),
-    /// Give one device, product or tenant another quota, for a time.
+    /// Give one key, some keys or all of them another quota.
     Set {
         #[command(flatten)]
         target: Target,
-        /// A window's most requests.
-        #[arg(long, conflicts_with_all = ["rate", "capacity"], required_unless_present = "rate")]
-        max: Option<u32>,
-        /// A cell's rate.
-        #[arg(long)]
-        rate: Option<u32>,
-        /// A cell's capacity. Default: its rate.
-        #[arg(long, requires = "rate")]
-        capacity: Option<u32>,
-        /// Default: the limit's own.
-        #[arg(long, value_name = "TIME")]
-        period: Option<Span>,
-        /// How long the override lasts.
-        #[arg(long = "for", value_name = "TIME", default_value = "1h")]
-        ttl: Span,
+        #[command(flatten)]
+        terms: SetArgs,
     },
-    /// Remove any override, and give the whole quota back.
+    /// Remove an override, and leave what has been used.
+    Unset(Target),
+    /// Remove any override, and give one key its whole quota back.
     Reset(Target),
+    /// Export what each key has used of calendar quotas, in this period and the last, as CSV or JSON.
+    Usage(usage::Args),
 }
 
 #[derive(clap::Args)]
 pub struct Target {
     /// The limit's name.
     limit: String,
-    /// A value for each of the limit's `per` tags.
+    /// Values of the limit's `per` tags. One that is left out, or is `*`, may be any.
     #[arg(value_name = "TAG=VALUE", value_parser = pair)]
     subject: Vec<(String, String)>,
     /// The issuer of the tags that come from a JWT. Default: the last one seen.
@@ -58,39 +48,50 @@ pub struct Target {
     scope: DurableScope,
 }
 
+#[derive(clap::Args)]
+pub struct SetArgs {
+    /// The most in a period, or at once. 0 blocks.
+    #[arg(long, conflicts_with_all = ["rate", "capacity"], required_unless_present = "rate")]
+    max: Option<u64>,
+    /// A cell's rate.
+    #[arg(long)]
+    rate: Option<u32>,
+    /// A cell's capacity. Default: its rate.
+    #[arg(long, requires = "rate")]
+    capacity: Option<u32>,
+    /// Default: the limit's own.
+    #[arg(long, value_name = "TIME")]
+    period: Option<Span>,
+    /// How long the override lasts. Default: 1h.
+    #[arg(long = "for", value_name = "TIME")]
+    ttl: Option<Span>,
+    /// Keep the override until it is removed.
+    #[arg(long, conflicts_with = "ttl")]
+    permanent: bool,
+}
+
 pub async fn run(command: Command, output: Output) -> Result<()> {
-    let (operator, counter) = match command {
+    let (operator, target) = match command {
         Command::List(scope) => return list(&durable_operator(scope)?, output).await,
+        Command::Usage(args) => return usage::run(args, output).await,
         Command::Show(target) => target.find().await?,
-        Command::Reset(target) => {
-            let (operator, counter) = target.find().await?;
-            operator.reset(&counter).await?;
-            (operator, counter)
+        Command::Unset(target) => {
+            let (operator, target) = target.find().await?;
+            operator.unset(&target).await?;
+            (operator, target)
         }
-        Command::Set { target, max, rate, capacity, period, ttl } => {
-            let (operator, counter) = target.find().await?;
-            let period = period.map_or(counter.configured().period(), Span::micros);
-            let quota = match (max, rate) {
-                // So that `--max` also serves for a limit that is a cell.
-                (Some(max), _) if counter.configured().algorithm() == Algorithm::Cell => {
-                    Quota::cell(max, period, max)
-                }
-                (Some(max), _) => Quota::window(max, period),
-                (_, Some(rate)) => Quota::cell(rate, period, capacity.unwrap_or(rate)),
-                (None, None) => bail!("expected --max or --rate"),
-            };
-            operator.set(&counter, quota?, ttl.duration()).await?;
-            (operator, counter)
+        Command::Reset(target) => {
+            let (operator, target) = target.find().await?;
+            operator.reset(&target).await?;
+            (operator, target)
+        }
+        Command::Set { target, terms: SetArgs { max, rate, capacity, period, ttl, permanent } } => {
+            let (operator, target) = target.find().await?;
+            Terms { max, rate, capacity, period, ttl, permanent }.set(&operator, &target).await?;
+            (operator, target)
         }
     };
-    let (verdict, overridden) = operator.inspect(&counter).await?;
-    output.fields(&json!({
-        "quota": counter.configured().to_string(),
-        "override": overridden.as_ref().map(|found| found.quota.to_string()),
-        "override_expires": overridden.map(|found| format_epoch(found.expires)),
-        "remaining": verdict.remaining,
-        "full_in": format_duration(verdict.reset),
-    }))
+    output.fields(&overrides::standing(&operator, &target).await?)
 }
 
 pub fn operator(scope: Scope) -> Result<Operator> {
@@ -103,11 +104,11 @@ fn durable_operator(stores: DurableScope) -> Result<Operator> {
 }
 
 impl Target {
-    async fn find(self) -> Result<(Operator, Counter)> {
+    async fn find(self) -> Result<(Operator, limits::Target)> {
         let (operator, subject) =
             (durable_operator(self.scope)?, self.subject.into_iter().collect());
-        let counter = operator.counter(&self.limit, subject, self.issuer.as_deref()).await?;
-        Ok((operator, counter))
+        let target = operator.target(&self.limit, subject, self.issuer.as_deref()).await?;
+        Ok((operator, target))
     }
 }
 
@@ -116,11 +117,7 @@ async fn list(operator: &Operator, output: Output) -> Result<()> {
         let per = Vec::from_iter(limit.per.keys());
         json!({ "limit": limit.name, "quota": limit.quota.to_string(), "per": per, "seen": format_epoch(limit.seen) })
     });
-    let overrides = operator.overrides().await?.into_iter().map(|found| {
-        let (quota, expires) = (found.quota.to_string(), format_epoch(found.expires));
-        json!({ "override_of": found.limit, "for": found.subject, "quota": quota, "expires": expires })
-    });
-    let (limits, overrides): (Vec<_>, Vec<_>) = (limits.collect(), overrides.collect());
+    let (limits, overrides) = (Vec::from_iter(limits), overrides::list(operator).await?);
     if output.json {
         return print_json(&json!({ "limits": limits, "overrides": overrides }));
     }

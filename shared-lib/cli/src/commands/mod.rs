@@ -8,3 +8,4 @@ pub mod explain;
 pub mod key;
 pub mod limit;
 pub mod top;
+mod usage;

@@ -6,11 +6,9 @@ use std::{
 };
 
 use anyhow::Result;
-use serde_json::json;
-use weir_core::tags::describe;
 
 use super::limit::operator;
-use crate::{output::Output, stores::Scope};
+use crate::{output::Output, overrides, stores::Scope};
 
 const CLEAR_SCREEN: &str = "\x1b[H\x1b[2J";
 
@@ -33,26 +31,11 @@ pub async fn run(args: Args, output: Output) -> Result<()> {
     let operator = operator(args.scope)?;
     let is_live = !args.once && !output.json && stdout().is_terminal();
     loop {
-        let mut keys = operator.busiest().await?;
-        if args.refused {
-            keys.sort_by(|a, b| b.refused_per_second.total_cmp(&a.refused_per_second));
-        }
-        let rounded = |rate: f64| (rate * 10.0).round() / 10.0;
-        let rows = keys.iter().take(args.count).map(|key| {
-            json!({
-                "limit": key.limit,
-                "key": describe(&key.subject),
-                "per_second": rounded(key.requests_per_second),
-                "refused_per_second": rounded(key.refused_per_second),
-                "remaining": key.remaining,
-                "size": key.size,
-            })
-        });
+        let rows = overrides::top(&operator, args.count, args.refused).await?;
         if is_live {
             write!(stdout(), "{CLEAR_SCREEN}")?;
         }
-        output
-            .table(&rows.collect::<Vec<_>>(), "No request was charged in the last few seconds.")?;
+        output.table(&rows, "No request was charged in the last few seconds.")?;
         if !is_live {
             return Ok(());
         }

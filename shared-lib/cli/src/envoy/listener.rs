@@ -5,8 +5,9 @@ use serde_with::skip_serializing_none;
 
 use super::{
     address::Address,
-    any::{Any, Empty},
+    any::Empty,
     connection_manager::{CONNECTION_MANAGER, ConnectionManager},
+    http_filters::HttpFilter,
 };
 
 #[skip_serializing_none]
@@ -32,14 +33,21 @@ pub enum TrafficDirection {
 }
 
 impl Listener {
+    pub fn new(name: &str, filters: Vec<NetworkFilter>) -> Self {
+        Self { name: name.into(), filter_chains: vec![FilterChain { filters }], ..Self::default() }
+    }
+
     pub fn http(name: &str, manager: ConnectionManager) -> Self {
-        let chain = FilterChain { filters: vec![manager.into()] };
-        Self { name: name.into(), filter_chains: vec![chain], ..Self::default() }
+        Self::new(name, vec![manager.into()])
+    }
+
+    pub fn chains(&self) -> impl Iterator<Item = &FilterChain> {
+        self.filter_chains.iter().chain(&self.default_filter_chain)
     }
 
     pub fn connection_managers(&self) -> impl Iterator<Item = ConnectionManager> {
-        let chains = self.filter_chains.iter().chain(&self.default_filter_chain);
-        chains.flat_map(|chain| &chain.filters).filter_map(|filter| filter.typed_config.unpack())
+        let filters = self.chains().flat_map(|chain| &chain.filters);
+        filters.filter_map(|filter| filter.0.typed_config.as_ref()?.unpack())
     }
 }
 
@@ -49,15 +57,12 @@ pub struct FilterChain {
     pub filters: Vec<NetworkFilter>,
 }
 
-#[derive(Default, Serialize, Deserialize)]
-#[serde(default)]
-pub struct NetworkFilter {
-    pub name: String,
-    pub typed_config: Any,
-}
+/// It has the same fields as an HTTP filter.
+#[derive(Serialize, Deserialize)]
+pub struct NetworkFilter(pub HttpFilter);
 
 impl From<ConnectionManager> for NetworkFilter {
     fn from(manager: ConnectionManager) -> Self {
-        Self { name: CONNECTION_MANAGER.into(), typed_config: Any::pack(manager) }
+        Self(HttpFilter::new(CONNECTION_MANAGER, manager))
     }
 }

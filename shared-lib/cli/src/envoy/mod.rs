@@ -16,6 +16,7 @@ pub mod health_check;
 pub mod http_filters;
 pub mod listener;
 pub mod matcher;
+pub mod network_filters;
 pub mod route;
 pub mod wasm;
 pub mod with_json;

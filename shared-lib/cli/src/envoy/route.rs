@@ -29,6 +29,8 @@ pub struct Route {
     pub r#match: RouteMatch,
     /// `None` if the route does not forward, as with a redirect.
     pub route: Option<RouteAction>,
+    #[serde(skip_deserializing)]
+    pub request_body_buffer_limit: Option<usize>,
 }
 
 #[skip_serializing_none]

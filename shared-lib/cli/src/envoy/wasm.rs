@@ -1,4 +1,4 @@
-//! The Wasm HTTP filter and its plugin.
+//! The Wasm filters and their plugin.
 
 use std::collections::BTreeMap;
 
@@ -20,6 +20,16 @@ pub struct Wasm {
 
 impl Message for Wasm {
     const NAME: &str = "envoy.extensions.filters.http.wasm.v3.Wasm";
+}
+
+#[derive(Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct NetworkWasm {
+    pub config: PluginConfig,
+}
+
+impl Message for NetworkWasm {
+    const NAME: &str = "envoy.extensions.filters.network.wasm.v3.Wasm";
 }
 
 #[skip_serializing_none]

@@ -177,7 +177,11 @@ pub struct ListenerMatch {
 
 impl ListenerMatch {
     pub fn connection_managers(port: Option<u16>, sni: Option<String>) -> Self {
-        let filter = FilterMatch { name: CONNECTION_MANAGER, sub_filter: None };
+        Self::at_network_filter(CONNECTION_MANAGER, port, sni)
+    }
+
+    pub fn at_network_filter(name: &'static str, port: Option<u16>, sni: Option<String>) -> Self {
+        let filter = FilterMatch { name, sub_filter: None };
         Self { port_number: port, filter_chain: FilterChainMatch { sni, filter } }
     }
 

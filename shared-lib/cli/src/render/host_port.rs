@@ -11,6 +11,10 @@ pub struct HostPort {
 }
 
 impl HostPort {
+    pub fn loopback(port: u16) -> Self {
+        Self { host: "127.0.0.1".to_owned(), port }
+    }
+
     pub fn address(&self) -> Address {
         Address::socket(&self.host, self.port)
     }

@@ -7,7 +7,7 @@ use std::{path::PathBuf, time::Duration};
 use anyhow::{Result, bail, ensure};
 use serde_json::Value;
 use weir_core::{
-    config::{Policy, Span},
+    config::{Policy, Protocol, Span},
     idempotency::carried,
 };
 
@@ -27,7 +27,8 @@ use crate::{
         duration::Seconds,
         http_filters::{DataSource, HttpFilter, ROUTER, Rbac},
         listener::NetworkFilter,
-        wasm::{AsyncDataSource, HttpUri, Wasm},
+        network_filters::{NetworkRbac, TCP_PROXY},
+        wasm::{AsyncDataSource, HttpUri, NetworkWasm, Wasm},
     },
     files::{pair, read_config},
 };
@@ -48,7 +49,7 @@ pub struct Args {
     /// A label of the pods. May be repeated.
     #[arg(long, short = 'l', value_name = "LABEL=VALUE", value_parser = pair, required = true)]
     selector: Vec<(String, String)>,
-    /// The EnvoyFilter's name. Default: `weir-` and the filter JSON's namespace.
+    /// The EnvoyFilter's name. Default: `weir-` and the filter JSON's namespace, with `-mqtt` for MQTT.
     #[arg(long)]
     name: Option<String>,
     /// The Kubernetes service of `weir serve`, by its full name.
@@ -61,8 +62,8 @@ pub struct Args {
     /// The pods are an ingress gateway, not a workload with sidecars.
     #[arg(long, requires = "port")]
     gateway: bool,
-    /// Guard only the gateway's HTTPS server for this host.
-    #[arg(long, value_name = "HOST", requires_all = ["gateway", "routes"])]
+    /// Guard only the gateway's TLS server for this host. HTTPS needs --routes too.
+    #[arg(long, value_name = "HOST", requires = "gateway")]
     sni: Option<String>,
     /// The name of the gateway's routes for this port, as `istioctl proxy-config routes` lists
     /// it. Default: `http.PORT`.
@@ -90,7 +91,16 @@ pub fn render(args: &Args) -> Result<EnvoyFilter> {
     if args.before_authn {
         ensure_no_authn_needed(&config)?;
     }
-    let default_name = || format!("weir-{}", config.namespace.to_lowercase().replace('_', "-"));
+    let is_mqtt = config.protocol == Protocol::Mqtt;
+    ensure!(
+        !is_mqtt || args.port.is_some(),
+        "expected --port, since other TCP ports carry no MQTT"
+    );
+    ensure!(!is_mqtt || !args.before_authn, "--before-authn: expected a filter JSON for HTTP");
+    ensure!(is_mqtt || args.sni.is_none() || args.routes.is_some(), "expected --routes with --sni");
+    let suffix = if is_mqtt { "-mqtt" } else { "" };
+    let default_name =
+        || format!("weir-{}{suffix}", config.namespace.to_lowercase().replace('_', "-"));
     let name = args.name.clone().unwrap_or_else(default_name);
     let service = args.service.istio_cluster();
     let detached = format!("{name}-detached");
@@ -98,12 +108,13 @@ pub fn render(args: &Args) -> Result<EnvoyFilter> {
 
     let target = if args.gateway { carried::TARGET_LISTENER } else { carried::TARGET_APPLICATION };
     let weir = parts::weir_filter(&name, &config, &json, args.code()?, target);
-    let mut patches = vec![
-        // The agent downloads a module only for a filter that is delivered this way.
-        args.patch(Operation::Add, weir),
-        args.insert_filter(&name),
-        args.end_idle_streams(&config),
-    ];
+    // The agent downloads a module only for a filter that is delivered this way.
+    let mut patches = vec![args.patch(Operation::Add, weir)];
+    if is_mqtt {
+        patches.push(args.insert_network_filter(&name));
+    } else {
+        patches.extend([args.insert_filter(&name), args.end_idle_streams(&config)]);
+    }
     if !detach::cluster_names(&config).is_empty() {
         patches.extend(args.detach(&detached));
     }
@@ -168,13 +179,7 @@ impl Args {
     /// Unlike plain Envoy, Istio needs no `weir-route` filter: its `fault` and `cors` filters ask
     /// for the route, after authentication and before Weir.
     fn insert_filter(&self, name: &str) -> ConfigPatch {
-        let source = ExtensionConfigSource {
-            config_source: ads(),
-            // When a download fails, the agent delivers an RBAC filter that denies everything.
-            type_urls: vec![type_url::<Wasm>(), type_url::<Rbac>()],
-        };
-        let filter =
-            HttpFilter { name: name.into(), typed_config: None, config_discovery: Some(source) };
+        let filter = discovered(name, [type_url::<Wasm>(), type_url::<Rbac>()]);
         // Not relative to `jwt_authn` or `rbac`: with no policy they are absent, and so would Weir be.
         if self.before_authn {
             self.patch(Operation::InsertFirst, filter).in_listeners(self.guarded_listeners())
@@ -182,6 +187,12 @@ impl Args {
             let at_router = self.guarded_listeners().at_http_filter(ROUTER);
             self.patch(Operation::InsertBefore, filter).in_listeners(at_router)
         }
+    }
+
+    fn insert_network_filter(&self, name: &str) -> ConfigPatch {
+        let filter = discovered(name, [type_url::<NetworkWasm>(), type_url::<NetworkRbac>()]);
+        let at_proxy = ListenerMatch::at_network_filter(TCP_PROXY, self.port, self.sni.clone());
+        self.patch(Operation::InsertBefore, NetworkFilter(filter)).in_listeners(at_proxy)
     }
 
     fn end_idle_streams(&self, config: &Policy) -> ConfigPatch {
@@ -213,6 +224,12 @@ impl Args {
             self.patch(Operation::Add, detach::listener_cluster(name)),
         ]
     }
+}
+
+/// When a download fails, the agent delivers an RBAC filter that denies everything.
+fn discovered(name: &str, wasm_and_rbac: [String; 2]) -> HttpFilter {
+    let source = ExtensionConfigSource { config_source: ads(), type_urls: wasm_and_rbac.into() };
+    HttpFilter { name: name.into(), typed_config: None, config_discovery: Some(source) }
 }
 
 /// istiod, waited for with no timeout.

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use weir_core::{
-    config::{Policy, Span},
+    config::{Policy, Protocol, Span},
     http::grpc::MIRROR_PATH,
     idempotency::carried,
 };
@@ -16,7 +16,10 @@ use crate::envoy::{
     duration::Seconds,
     http_filters::{HeaderMutation, Mutation, Mutations},
     route::{Route, RouteAction, RouteMatch},
-    wasm::{AsyncDataSource, EnvironmentVariables, FailurePolicy, PluginConfig, VmConfig, Wasm},
+    wasm::{
+        AsyncDataSource, EnvironmentVariables, FailurePolicy, NetworkWasm, PluginConfig, VmConfig,
+        Wasm,
+    },
 };
 
 /// Envoy's default of 1,024 would shed requests that Weir has admitted.
@@ -54,7 +57,10 @@ pub fn weir_filter(
         },
         configuration: Any::pack(StringValue { value: json.replace("\r\n", "\n") }),
     };
-    Extension::new(name, Wasm { config: plugin })
+    match config.protocol {
+        Protocol::Http => Extension::new(name, Wasm { config: plugin }),
+        Protocol::Mqtt => Extension::new(name, NetworkWasm { config: plugin }),
+    }
 }
 
 /// The route that replays gRPC answers through the service.
@@ -63,6 +69,7 @@ pub fn mirror_route(service_cluster: &str) -> Route {
         name: Some("weir-grpc-replay".into()),
         r#match: RouteMatch { path: Some(MIRROR_PATH.into()), ..Default::default() },
         route: Some(RouteAction { cluster: service_cluster.into(), timeout: None }),
+        ..Default::default()
     }
 }
 
@@ -87,16 +94,9 @@ pub fn header_mutation(request_mutations: Vec<Mutation>, response: Mutation) -> 
     Extension::new("weir-headers", HeaderMutation { mutations: Some(mutations) })
 }
 
-/// A cluster that closes a connection after `idle_timeout` with no request.
-pub fn cluster(
-    name: &str,
-    hosts: Vec<Address>,
-    idle_timeout: Seconds,
-    options: HttpProtocolOptions,
-) -> Cluster {
-    let common = CommonHttpOptions { idle_timeout: Some(idle_timeout), ..Default::default() };
+pub fn tcp_cluster(name: &str, hosts: Vec<Address>, max_connections: u32) -> Cluster {
     let thresholds = vec![Thresholds {
-        max_connections: CIRCUIT_BREAKER_MAX,
+        max_connections,
         max_pending_requests: CIRCUIT_BREAKER_MAX,
         max_requests: CIRCUIT_BREAKER_MAX,
     }];
@@ -107,7 +107,17 @@ pub fn cluster(
         load_assignment: (!hosts.is_empty()).then(|| LoadAssignment::new(name, hosts)),
         ..Default::default()
     }
-    .with_http_options(HttpProtocolOptions {
+}
+
+/// A cluster that closes a connection after `idle_timeout` with no request.
+pub fn cluster(
+    name: &str,
+    hosts: Vec<Address>,
+    idle_timeout: Seconds,
+    options: HttpProtocolOptions,
+) -> Cluster {
+    let common = CommonHttpOptions { idle_timeout: Some(idle_timeout), ..Default::default() };
+    tcp_cluster(name, hosts, CIRCUIT_BREAKER_MAX).with_http_options(HttpProtocolOptions {
         common_http_protocol_options: Some(common),
         ..options
     })

@@ -12,8 +12,9 @@ use http::{HeaderMap, StatusCode, header::CONTENT_TYPE};
 use weir::{Error, Name, Result, budgets::Room};
 use weir_core::{
     idempotency::{Claim, Settle},
-    limits::{Charges, Debt},
+    limits::{Charges, v1},
     lookups::{CacheRead, CacheWrite, Check, Pages, bloom::PAGE_BYTES},
+    mqtt::presence::Report,
     outage::Probe,
     tags::registry::Find,
     wire::{self, Frame, Operation},
@@ -41,8 +42,15 @@ pub fn routes() -> Router<Arc<Service>> {
         route(|b: Batch<Charges>| async move {
             b.service.limiter.charge_by(&b.namespace, b.operations, b.began + b.timeout).await
         }),
-        route(|b: Batch<Debt>| async move {
-            b.service.limiter.collect_debts(&b.namespace, &b.operations, b.began + b.timeout).await
+        route(|b: Batch<v1::Charges>| async move {
+            let requests = b.operations.into_iter().map(Into::into).collect();
+            let rulings =
+                b.service.limiter.charge_by(&b.namespace, requests, b.began + b.timeout).await;
+            rulings.into_iter().map(|ruling| ruling.map(v1::reply)).collect()
+        }),
+        route(|b: Batch<Report>| async move {
+            let reported = b.service.registry(b.namespace).report_presence(&b.operations).await;
+            vec![reported; b.operations.len()]
         }),
         route(|b: Batch<Probe>| async move {
             b.service.prober.probe(&b.service.limiter, &b.namespace, &b.operations).await

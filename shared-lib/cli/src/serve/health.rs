@@ -69,7 +69,9 @@ impl Health {
 pub fn routes() -> Router<Arc<Service>> {
     Router::new().route("/healthz", get(alive)).route("/readyz", get(ready)).route(
         "/metrics",
-        get(async |State(service): State<Arc<Service>>| service.health.metrics.render()),
+        get(async |State(service): State<Arc<Service>>| {
+            service.health.metrics.render() + &service.top_metrics().await
+        }),
     )
 }
 

@@ -7,11 +7,12 @@ mod batches;
 mod connections;
 mod exchange;
 mod health;
+mod limits;
 mod messages;
 mod mirror;
 mod problem;
 
-use std::{net::SocketAddr, sync::Arc};
+use std::{net::SocketAddr, sync::Arc, time::Duration};
 
 use anyhow::{Context, Result, ensure};
 use axum::{Router, extract::DefaultBodyLimit};
@@ -32,6 +33,8 @@ use weir_core::{config::Span, wire};
 use crate::stores::{LedgerArgs, RedisArgs, SourceArgs};
 use access::Access;
 use health::Health;
+
+const LAST_SAVE: Duration = Duration::from_secs(3);
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -55,6 +58,10 @@ pub struct Args {
     /// After SIGTERM, fail /readyz but keep serving for this long, so that proxies can move away.
     #[arg(long, env = "WEIR_DRAIN", value_name = "TIME", default_value = "0s")]
     drain: humantime::Duration,
+    /// Export this many of each namespace's busiest keys as metrics, with their tags. At most 100.
+    #[arg(long, env = "WEIR_TOP_METRICS", value_name = "COUNT", default_value_t = 0)]
+    #[arg(value_parser = clap::value_parser!(u8).range(..=100))]
+    top_metrics: u8,
     /// Such as `warn` or `debug`.
     #[arg(long, env = "WEIR_LOG", value_name = "LEVEL", default_value = "info")]
     log: tracing::Level,
@@ -71,6 +78,7 @@ pub struct Service {
     durable: Option<DurableStore>,
     idempotency: Idempotency,
     lookups: Lookups,
+    top_metrics: usize,
 }
 
 pub async fn run(args: Args) -> Result<()> {
@@ -86,16 +94,17 @@ pub async fn run(args: Args) -> Result<()> {
 
     let (redis, postgres) = (args.redis.open()?, args.ledger.postgres.open()?);
     let sources = args.sources.open(&args.ledger.postgres)?.into_iter().map(|(_, source)| source);
-    let registry = redis.separate();
+    let (registry, durable) = (redis.separate(), postgres.clone().map(DurableStore::new));
     let service = Arc::new(Service {
         access,
-        durable: postgres.clone().map(DurableStore::new),
         health: Health::new(redis.clone(), postgres)?,
-        limiter: Limiter::new(redis.clone()),
+        limiter: Limiter::with_store(redis.clone(), durable.clone()),
+        durable,
         prober: Prober::new(registry.clone()),
         idempotency: args.ledger.open(redis.separate())?,
         lookups: Lookups::new(redis.separate(), sources.collect(), args.feed_retention.duration()),
         redis: registry,
+        top_metrics: args.top_metrics.into(),
     });
     // This also makes the ledger's tables, as soon as Postgres answers.
     let _pruning = service.idempotency.keep_pruning();
@@ -108,6 +117,7 @@ pub async fn run(args: Args) -> Result<()> {
         .merge(mirror::routes())
         .merge(messages::routes())
         .merge(admin::routes())
+        .merge(limits::routes())
         .merge(health::routes())
         .layer(DefaultBodyLimit::max(wire::MAX_BATCH_BYTES))
         .with_state(service.clone());
@@ -128,5 +138,8 @@ pub async fn run(args: Args) -> Result<()> {
         }
     };
     connections::serve(listener, routes, stop).await;
+    if let Ok(Err(error)) = tokio::time::timeout(LAST_SAVE, service.limiter.save_usage()).await {
+        tracing::warn!(%error, "cannot save the usage of quotas");
+    }
     Ok(())
 }

@@ -26,7 +26,9 @@ impl Policy {
     }
 
     fn on_limit(&self, limit: &Limit) -> impl Iterator<Item = String> {
-        let counted = limit.per.iter().filter(|tag| self.is_forgeable(tag)).map(|tag| {
+        let counted =
+            limit.per.iter().filter(|tag| self.is_forgeable(tag) && !self.names_target(tag));
+        let counted = counted.map(|tag| {
             format!(
                 ".per: a client can forge `{tag}`, to get a fresh quota or to spend another's; \
                  take it from a JWT claim or the mTLS peer"
@@ -90,10 +92,18 @@ impl Policy {
         advice
     }
 
+    /// A limit on guesses at an account, or on publishes to a site, is meant to go by these.
+    fn names_target(&self, tag: &Name) -> bool {
+        let source = self.tags.get(tag).map(|rule| &rule.source);
+        matches!(source, Some(TagSource::Body { .. } | TagSource::Topic(_)))
+    }
+
     fn is_forgeable(&self, tag: &Name) -> bool {
         match self.tags.get(tag).map(|TagRule { source, .. }| source) {
             Some(TagSource::Jwt { .. } | TagSource::Metadata(_) | TagSource::Connection(_))
             | None => false,
+            // The broker checks the one, and the other says what is asked for and not who asks.
+            Some(TagSource::Mqtt(_) | TagSource::Request(_)) => false,
             Some(TagSource::Registry(_)) => {
                 self.registry.as_ref().is_some_and(|registry| self.is_forgeable(registry.tag()))
             }

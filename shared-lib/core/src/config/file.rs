@@ -7,8 +7,8 @@ use std::{collections::BTreeMap, num::NonZeroU8};
 use serde::Deserialize;
 
 use super::{
-    CacheRule, HeaderName, IdempotencyRule, Limit, LimitHeaders, Match, Memory, Name, NotFound,
-    OnOutage, Percent, Pointer, Registry, Service, Span, TagRule,
+    CacheRule, HeaderName, IdempotencyRule, Limit, LimitHeaders, Match, Memory, Mqtt, Name,
+    NotFound, OnOutage, Percent, Pointer, Protocol, Refusals, Registry, Service, Span, TagRule,
 };
 use crate::lookups::IdKind;
 
@@ -22,9 +22,17 @@ pub(super) struct Config {
     pub _schema: Option<String>,
     /// Filters with the same namespace share their limits, keys and blooms.
     pub namespace: Name,
+    /// Which kind of filter this is. Default: `http`.
+    #[serde(default)]
+    pub protocol: Protocol,
+    /// Settings of MQTT connections.
+    #[serde(default)]
+    pub mqtt: Mqtt,
+    #[serde(default)]
+    pub refusals: Refusals,
     /// Where `weir serve` is. Without it, limits are counted in each Envoy process.
     pub service: Option<Service>,
-    /// Named facts about a request. `address`, `peer` and `route` need no declaration.
+    /// Named facts about a request. `address`, `peer`, `route`, `method` and `path` need no declaration.
     #[serde(default)]
     pub tags: BTreeMap<Name, TagRule>,
     /// The `payload_in_metadata` of Envoy's `jwt_authn` filter. Default: `payload`.
@@ -49,6 +57,9 @@ pub(super) struct Config {
     /// How much of each limit one Envoy process may admit in an outage. Default: `100%`.
     #[serde(default)]
     pub outage_share: Percent,
+    /// Whether a busy key may be admitted from tokens that were paid for in advance. Default: `true`.
+    #[serde(default = "default_leases")]
+    pub leases: bool,
     /// Which headers tell clients their quota. Default: `none`.
     #[serde(default)]
     pub limit_headers: LimitHeaders,
@@ -128,4 +139,8 @@ fn default_ipv6_prefix() -> u8 {
 
 fn default_jwt_payload() -> String {
     "payload".to_owned()
+}
+
+fn default_leases() -> bool {
+    true
 }

@@ -1,14 +1,15 @@
 //! Which requests a rule applies to.
 
-use std::{collections::BTreeMap, fmt::Display, net::IpAddr, str::FromStr};
+use std::{collections::BTreeMap, net::IpAddr, str::FromStr};
 
 use ipnet::IpNet;
 use serde::{Deserialize, Deserializer, de};
 
-use super::Name;
+use super::{Name, scalars::AnyOf};
 use crate::{
     fit::Fit,
     http::{Pattern, Request},
+    mqtt::{Demand, PacketType, TopicFilter},
     tags::Tags,
 };
 
@@ -21,37 +22,101 @@ pub struct Match {
     methods: Option<AnyOf<String>>,
     /// Any of these hosts, without a port. `*.example.com` matches its subdomains.
     host: Option<AnyOf<Host>>,
-    pub path: Option<Pattern>,
+    /// Any of these paths.
+    path: Option<AnyOf<Pattern>>,
+    /// Makes a limit one on MQTT packets. The conditions above are then about a WebSocket's request.
+    pub(super) mqtt: Option<MqttMatch>,
     /// For each tag, any of these values. `*` is any value; `10.0.0.0/8` is a range of addresses.
     tags: BTreeMap<Name, AnyOf<Wanted>>,
     /// Requests to leave out: each a path, or conditions like these.
     except: Vec<Except>,
 }
 
+#[derive(Debug, Default, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
+#[serde(default, deny_unknown_fields)]
+pub(super) struct MqttMatch {
+    /// Default: `publish`, or for a `concurrent` limit `connect`.
+    pub packets: Option<Vec<PacketType>>,
+    /// Any of these topic filters.
+    pub topic: Option<AnyOf<TopicFilter>>,
+}
+
+impl MqttMatch {
+    fn fit(&self, demand: Demand) -> Fit {
+        let fit_topic = |filters: &AnyOf<TopicFilter>| {
+            Fit::any(filters.0.iter().filter_map(|filter| Some(filter.fit(demand.topic?))))
+        };
+        Fit::from(self.packets.as_ref().is_none_or(|packets| packets.contains(&demand.packet)))
+            .and(|| self.topic.as_ref().map_or(Fit::Surely, fit_topic))
+    }
+}
+
+/// A request's head, with one reading of its path.
+type Head<'h> = (&'h [Vec<u8>], &'h Request);
+
 impl Match {
     pub fn fit(&self, request: &Request, tags: &Tags) -> Fit {
-        Fit::agreed(request.path.readings().map(|path| self.fit_reading(path, request, tags)))
+        Fit::from(self.mqtt.is_none()).and(|| self.fit_readings(request, None, tags))
+    }
+
+    /// `upgrade` is the request that opened the packet's WebSocket.
+    pub fn fit_packet(&self, demand: Demand, upgrade: Option<&Request>, tags: &Tags) -> Fit {
+        Fit::from(self.is_about(demand.packet)).and(|| match upgrade {
+            Some(request) => self.fit_readings(request, Some(demand), tags),
+            None => self.fit_reading(None, Some(demand), tags),
+        })
     }
 
     /// A quick first look, before any tag is read.
     pub fn may_apply(&self, request: &Request) -> bool {
+        self.mqtt.is_none() && self.may_fit_head(request)
+    }
+
+    /// The same for the packets on this WebSocket.
+    pub fn may_apply_within(&self, upgrade: &Request) -> bool {
+        self.mqtt.is_some() && self.may_fit_head(upgrade)
+    }
+
+    pub fn is_about(&self, packet: PacketType) -> bool {
+        self.mqtt.iter().flat_map(|mqtt| &mqtt.packets).any(|packets| packets.contains(&packet))
+    }
+
+    /// Empty if any path matches.
+    pub fn paths(&self) -> &[Pattern] {
+        self.path.as_ref().map_or(&[], |paths| &paths.0)
+    }
+
+    pub(super) fn is_about_http(&self) -> bool {
+        self.path.is_some() || self.methods.is_some() || self.host.is_some()
+    }
+
+    fn may_fit_head(&self, request: &Request) -> bool {
         request.path.readings().any(|path| self.fit_head(path, request).is_possible())
     }
 
-    fn fit_reading(&self, path: &[Vec<u8>], request: &Request, tags: &Tags) -> Fit {
+    fn fit_readings(&self, request: &Request, demand: Option<Demand>, tags: &Tags) -> Fit {
+        let fit = |path| self.fit_reading(Some((path, request)), demand, tags);
+        Fit::agreed(request.path.readings().map(fit))
+    }
+
+    fn fit_reading(&self, head: Option<Head>, demand: Option<Demand>, tags: &Tags) -> Fit {
         let fit_tag = |(name, wanted): (&Name, &AnyOf<Wanted>)| {
             let is_wanted = |value: &[u8]| wanted.0.iter().any(|one| one.is(value));
             tags.get(name).map_or(Fit::No, |tag| tag.fit(is_wanted))
         };
-        let excepted = self.except.iter().map(|except| except.0.fit_reading(path, request, tags));
-        self.fit_head(path, request)
+        let fit_mqtt = |mqtt: &MqttMatch| demand.map_or(Fit::No, |demand| mqtt.fit(demand));
+        let excepted = self.except.iter().map(|except| except.0.fit_reading(head, demand, tags));
+        head.map_or_else(|| (!self.is_about_http()).into(), |(path, it)| self.fit_head(path, it))
+            .and(|| self.mqtt.as_ref().map_or(Fit::Surely, fit_mqtt))
             .and(|| Fit::all(self.tags.iter().map(fit_tag)))
             .and(|| !Fit::any(excepted))
     }
 
     fn fit_head(&self, path: &[Vec<u8>], request: &Request) -> Fit {
-        let fit_path = |pattern: &Pattern| {
-            if request.path.is_unreadable() { Fit::Maybe } else { pattern.fit(path) }
+        let fit_path = |patterns: &AnyOf<Pattern>| {
+            let fits = patterns.0.iter().map(|pattern| pattern.fit(path));
+            if request.path.is_unreadable() { Fit::Maybe } else { Fit::any(fits) }
         };
         let fit_method = |methods: &AnyOf<String>| {
             Fit::any(methods.0.iter().map(|method| request.fit_method(method)))
@@ -154,34 +219,6 @@ impl FromStr for Wanted {
     }
 }
 
-#[derive(Debug, Deserialize)]
-#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
-#[cfg_attr(feature = "schema", schemars(with = "OneOrMany", rename = "AnyOf", bound = ""))]
-#[serde(try_from = "OneOrMany", bound = "T: FromStr<Err: Display>")]
-struct AnyOf<T>(Vec<T>);
-
-#[derive(Deserialize)]
-#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
-#[serde(untagged, expecting = "expected a string or a list of strings")]
-enum OneOrMany {
-    One(String),
-    Many(Vec<String>),
-}
-
-impl<T: FromStr<Err: Display>> TryFrom<OneOrMany> for AnyOf<T> {
-    type Error = String;
-
-    fn try_from(given: OneOrMany) -> Result<Self, String> {
-        let texts = match given {
-            OneOrMany::One(text) => vec![text],
-            OneOrMany::Many(list) if list.is_empty() => Err("expected at least one value")?,
-            OneOrMany::Many(list) => list,
-        };
-        let values = texts.iter().map(|text| text.parse::<T>().map_err(|error| error.to_string()));
-        values.collect::<Result<_, _>>().map(Self)
-    }
-}
-
 #[derive(Debug)]
 #[cfg_attr(feature = "schema", derive(schemars::JsonSchema), schemars(with = "PathOrMatch"))]
 struct Except(Match);
@@ -192,7 +229,7 @@ struct Except(Match);
 #[expect(dead_code, reason = "it only describes `Except` to the schema")]
 enum PathOrMatch {
     Path(Pattern),
-    Match(Match),
+    Match(Box<Match>),
 }
 
 // By hand, because an untagged enum would hide which field is wrong.
@@ -209,7 +246,7 @@ impl<'de> Deserialize<'de> for Except {
 
             fn visit_str<E: de::Error>(self, text: &str) -> Result<Match, E> {
                 let path = Pattern::try_from(text.to_owned()).map_err(E::custom)?;
-                Ok(Match { path: Some(path), ..Match::default() })
+                Ok(Match { path: Some(AnyOf(vec![path])), ..Match::default() })
             }
 
             fn visit_map<A: de::MapAccess<'de>>(self, map: A) -> Result<Match, A::Error> {

@@ -5,25 +5,30 @@
 mod advice;
 mod file;
 mod idempotency;
+mod limit_checks;
 mod limits;
 mod lookups;
 mod matching;
+mod mqtt;
 mod reader;
 mod references;
+mod refusals;
 mod scalars;
 mod tags;
 
 use std::{collections::BTreeMap, num::NonZeroU8};
 
 pub use idempotency::{Detach, IdempotencyRule, KeySource, OnUnknown};
-pub use limits::{Cost, Limit, LimitHeaders, OnMissing, OnOutage};
+pub use limits::{Cost, CostSource, Limit, LimitHeaders, OnMissing, OnOutage, Settle};
 pub use lookups::{CacheRule, IdSource, LookupRule, NotFound};
 pub use matching::Match;
+pub use mqtt::{Mqtt, Protocol};
+pub use refusals::Refusals;
 pub use scalars::{HeaderName, Name, Percent, Pointer, Size, Span};
 use serde::Deserialize;
-pub use tags::{ConnectionFact, Issuer, Registry, TagRule, TagSource};
+pub use tags::{ConnectionFact, Issuer, MqttFact, Registry, RequestFact, TagRule, TagSource};
 
-use crate::MILLISECOND;
+use crate::{MILLISECOND, http::Request, limits::Charge};
 
 /// A filter JSON that has passed every check. Only [`Policy::compile`] makes one.
 ///
@@ -32,6 +37,9 @@ use crate::MILLISECOND;
 #[non_exhaustive]
 pub struct Policy {
     pub namespace: Name,
+    pub protocol: Protocol,
+    pub mqtt: Mqtt,
+    pub refusals: Refusals,
     pub service: Option<Service>,
     /// Every tag that a rule names, including the built-in ones.
     pub tags: BTreeMap<Name, TagRule>,
@@ -43,6 +51,7 @@ pub struct Policy {
     pub shards: NonZeroU8,
     pub on_outage: OnOutage,
     pub outage_share: Percent,
+    pub leases: bool,
     pub limit_headers: LimitHeaders,
     pub idempotency: Vec<IdempotencyRule>,
     pub grpc_replay: bool,
@@ -113,6 +122,63 @@ impl Policy {
         let is_route =
             |tag: &TagRule| matches!(tag.source, TagSource::Connection(ConnectionFact::Route));
         self.tags.values().any(is_route) || self.lookups.iter().any(LookupRule::caches)
+    }
+
+    /// How much of the body its tags may need, if any rule about the request names such a tag.
+    pub fn body_for_tags(&self, request: &Request) -> Option<usize> {
+        let is_needed = |name: &Name, rule: &TagRule| {
+            let names = |matches: &Match, own: Vec<&Name>| {
+                let mut all = own.into_iter().chain(matches.tag_names());
+                matches.may_apply(request) && all.any(|it| self.origin(it) == name)
+            };
+            rule.forward.is_some()
+                || self
+                    .limits
+                    .iter()
+                    .any(|it| names(&it.matches, it.per.iter().chain(it.cost.tag()).collect()))
+                || self.idempotency.iter().any(|it| {
+                    names(
+                        &it.matches,
+                        it.caller.iter().chain(it.credential.iter().flatten()).collect(),
+                    )
+                })
+                || self.lookups.iter().any(|it| names(&it.matches, Vec::new()))
+        };
+        let max_bytes = |(name, rule): (&Name, &TagRule)| match rule.source {
+            TagSource::Body { max_bytes, .. } if is_needed(name, rule) => Some(max_bytes),
+            _ => None,
+        };
+        self.tags.iter().filter_map(max_bytes).max()
+    }
+
+    pub fn reads_mqtt(&self) -> bool {
+        self.mqtt.presence || self.limits.iter().any(|limit| limit.matches.mqtt.is_some())
+    }
+
+    pub fn settle_of(&self, charge: &Charge) -> Option<&Settle> {
+        let named = self.limits.iter().filter(|limit| charge.settles && limit.name == charge.limit);
+        named.filter_map(|limit| limit.settle.as_ref()).next()
+    }
+
+    /// Whether a limit goes by what an MQTT client says of itself, which only its broker can check.
+    pub fn rests_on_claim(&self, limit: &Limit) -> bool {
+        let is_claimed = |name| {
+            matches!(
+                self.tags.get(self.origin(name)),
+                Some(TagRule { source: TagSource::Mqtt(_), .. })
+            )
+        };
+        limit.per.iter().chain(limit.matches.tag_names()).any(is_claimed)
+    }
+
+    /// The tag itself or, for one from the registry, the tag that finds the device.
+    fn origin<'n>(&'n self, name: &'n Name) -> &'n Name {
+        match (self.tags.get(name), &self.registry) {
+            (Some(TagRule { source: TagSource::Registry(_), .. }), Some(registry)) => {
+                registry.tag()
+            }
+            _ => name,
+        }
     }
 
     /// Every rule's `match`, over all three guards.

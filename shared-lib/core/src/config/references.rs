@@ -3,25 +3,35 @@
 //! The larger functions are `#[inline]` so that they are optimised for size: see `filter/cold`.
 
 use super::{
-    ConfigError, ConnectionFact, Cost, IdSource, IdempotencyRule, Issuer, KeySource, Limit,
-    LookupRule, Match, Name, NotFound, Policy, Size, TagRule, TagSource, file, scalars::sort_names,
+    ConfigError, ConnectionFact, IdSource, IdempotencyRule, Issuer, KeySource, Limit, LookupRule,
+    Match, Name, NotFound, Policy, Protocol, RequestFact, Size, TagRule, TagSource, file,
+    limit_checks, scalars::sort_names,
 };
-use crate::SECOND;
+use crate::{SECOND, http::Pattern};
 
-const BUILT_IN_TAGS: [(&str, ConnectionFact); 3] = [
-    ("address", ConnectionFact::Address),
-    ("peer", ConnectionFact::Peer),
-    ("route", ConnectionFact::Route),
-];
+fn built_in_tag(name: &str) -> Option<TagSource> {
+    Some(match name {
+        "address" => TagSource::Connection(ConnectionFact::Address),
+        "peer" => TagSource::Connection(ConnectionFact::Peer),
+        "route" => TagSource::Connection(ConnectionFact::Route),
+        "method" => TagSource::Request(RequestFact::Method),
+        "path" => TagSource::Request(RequestFact::Path),
+        _ => return None,
+    })
+}
 
 /// Checks the config, and declares the built-in tags that it uses.
 #[inline]
 pub(super) fn resolve(mut config: file::Config) -> Result<Policy, ConfigError> {
     let written_lookups = std::mem::take(&mut config.lookups);
+    config.limits.iter_mut().for_each(|limit| limit_checks::complete(limit, config.protocol));
     let mut checker = Checker { config: &config, built_in: Vec::new() };
-    unique("limits", config.limits.iter().map(|rule| &rule.name).collect())?;
-    unique("idempotency", config.idempotency.iter().map(|rule| &rule.name).collect())?;
-    unique("lookups", written_lookups.iter().map(|rule| &rule.name).collect())?;
+    unique("limits", config.limits.iter().map(|it| (&it.name, &it.matches)).collect())?;
+    unique("idempotency", config.idempotency.iter().map(|it| (&it.name, &it.matches)).collect())?;
+    unique("lookups", written_lookups.iter().map(|it| (&it.name, &it.matches)).collect())?;
+    let has_http_rules = !config.idempotency.is_empty() || !written_lookups.is_empty();
+    let is_http = config.protocol == Protocol::Http;
+    require(is_http || !has_http_rules, "protocol", "", "\"http\" for idempotency and lookups")?;
     checker.top_level()?;
     for (index, limit) in config.limits.iter().enumerate() {
         checker.limit(&format!("limits[{index}]"), limit)?;
@@ -33,9 +43,8 @@ pub(super) fn resolve(mut config: file::Config) -> Result<Policy, ConfigError> {
     for (index, rule) in written_lookups.into_iter().enumerate() {
         lookups.push(checker.lookup(&format!("lookups[{index}]"), rule)?);
     }
-    for (name, fact) in checker.built_in {
-        let rule = TagRule::of_connection(fact);
-        config.tags.insert(Name(name.into()), rule);
+    for (name, source) in checker.built_in {
+        config.tags.insert(name, TagRule::plain(source));
     }
     for rule in &mut config.idempotency {
         sort_names(&mut rule.caller);
@@ -43,6 +52,9 @@ pub(super) fn resolve(mut config: file::Config) -> Result<Policy, ConfigError> {
     }
     Ok(Policy {
         namespace: config.namespace,
+        protocol: config.protocol,
+        mqtt: config.mqtt,
+        refusals: config.refusals,
         service: config.service,
         tags: config.tags,
         jwt_payload: config.jwt_payload,
@@ -53,6 +65,7 @@ pub(super) fn resolve(mut config: file::Config) -> Result<Policy, ConfigError> {
         shards: config.shards,
         on_outage: config.on_outage,
         outage_share: config.outage_share,
+        leases: config.leases,
         limit_headers: config.limit_headers,
         idempotency: config.idempotency,
         grpc_replay: config.grpc_replay,
@@ -63,7 +76,7 @@ pub(super) fn resolve(mut config: file::Config) -> Result<Policy, ConfigError> {
 
 struct Checker<'a> {
     config: &'a file::Config,
-    built_in: Vec<(&'static str, ConnectionFact)>,
+    built_in: Vec<(Name, TagSource)>,
 }
 
 type Checked = Result<(), ConfigError>;
@@ -79,19 +92,27 @@ fn error(at: &str, field: &str, expected: &str) -> ConfigError {
 
 /// The index of the path segment that holds this parameter.
 fn segment_of(parameter: &str, at: &str, matches: &Match) -> Result<usize, ConfigError> {
-    let mut parameters = matches.path.iter().flat_map(|pattern| pattern.parameters());
-    parameters.find_map(|(index, name)| (name == parameter).then_some(index)).ok_or_else(|| {
-        let expected = format!("a path with the parameter {{{parameter}}}, or another `from`");
+    let place_in = |pattern: &Pattern| {
+        pattern.parameters().find_map(|(index, name)| (name == parameter).then_some(index))
+    };
+    let mut places = matches.paths().iter().map(place_in);
+    places.next().flatten().filter(|&first| places.all(|it| it == Some(first))).ok_or_else(|| {
+        let expected = format!(
+            "a path with the parameter {{{parameter}}}, in the same place in each, or another `from`"
+        );
         error(at, ".match.path", &expected)
     })
 }
 
+/// A limit on requests and one on MQTT packets may have one name, and then share their counts.
 #[inline]
-fn unique(list: &str, names: Vec<&Name>) -> Checked {
-    names.iter().enumerate().try_for_each(|(index, name)| {
+fn unique(list: &str, rules: Vec<(&Name, &Match)>) -> Checked {
+    rules.iter().enumerate().try_for_each(|(index, (name, matches))| {
         let expected = format!("a name of its own, found `{name}` again");
-        let is_first = !names.iter().take(index).any(|earlier| earlier == name);
-        require(is_first, list, &format!("[{index}].name"), &expected)
+        let is_same = |(other, its): &(&Name, &Match)| {
+            other == name && its.mqtt.is_some() == matches.mqtt.is_some()
+        };
+        require(!rules.iter().take(index).any(is_same), list, &format!("[{index}].name"), &expected)
     })
 }
 
@@ -111,6 +132,16 @@ impl Checker<'_> {
             let short = service.timeout.micros() <= 60 * SECOND;
             require(short, "service", ".timeout", "at most \"1m\"")?;
         }
+        let is_short = config.mqtt.max_wait.micros() <= 60 * SECOND;
+        require(is_short, "mqtt", ".max_wait", "at most \"1m\"")?;
+        let has_registry = config.registry.is_some() || !config.mqtt.presence;
+        require(has_registry, "mqtt", ".presence", "a top-level `registry` to report to")?;
+        for origin in &config.refusals.allow_origins {
+            let host = origin.split_once("://").map(|(_, host)| host);
+            let is_origin = host.is_some_and(|host| !host.contains(['/', '*'])) || origin == "*";
+            let expected = "\"*\", or origins such as \"https://app.example\" with no path";
+            require(is_origin, "refusals", ".allow_origins", expected)?;
+        }
         let from_registry = |rule: &TagRule| matches!(rule.source, TagSource::Registry(_));
         if let Some(registry) = &config.registry {
             self.needs_service("registry")?;
@@ -129,6 +160,13 @@ impl Checker<'_> {
             require(found, &at, "", "a top-level `registry`, such as {\"client\": TAG}")?;
             let expected = "another name: `address` is the client's address";
             require(rule.source.is_address() || &**name != "address", &at, "", expected)?;
+            let is_known = from_registry(rule)
+                || rule.source.is_mqtt()
+                || matches!(rule.source, TagSource::Connection(_) | TagSource::Metadata(_));
+            let is_http = config.protocol == Protocol::Http;
+            require(is_http || is_known, &at, "", "a source that an MQTT connection has")?;
+            let can_forward = is_http && !rule.source.is_mqtt();
+            require(can_forward || rule.forward.is_none(), &at, ".forward", "none on MQTT")?;
         }
         Ok(())
     }
@@ -137,8 +175,9 @@ impl Checker<'_> {
     fn limit(&mut self, at: &str, limit: &Limit) -> Checked {
         self.matches(at, &limit.matches)?;
         self.tags(at, ".per", &limit.per)?;
-        if let Cost::Tag { tag } = &limit.cost {
-            self.tags(at, ".cost.tag", [tag])?;
+        self.tags(at, ".cost.tag", limit.cost.tag())?;
+        if let Some((field, expected)) = limit_checks::fault(limit, self.config) {
+            return Err(error(at, field, expected));
         }
 
         for name in &limit.replaces {
@@ -163,7 +202,7 @@ impl Checker<'_> {
 
     #[inline]
     fn idempotency(&mut self, at: &str, rule: &IdempotencyRule) -> Checked {
-        self.matches(at, &rule.matches)?;
+        self.http_matches(at, &rule.matches)?;
         self.tags(at, ".caller", &rule.caller)?;
         require(!rule.caller.is_empty(), at, ".caller", "at least one tag")?;
         self.tags(at, ".credential", rule.credential.iter().flatten())?;
@@ -185,7 +224,7 @@ impl Checker<'_> {
     #[inline]
     fn lookup(&mut self, at: &str, rule: file::LookupRule) -> Result<LookupRule, ConfigError> {
         self.needs_service(at)?;
-        self.matches(at, &rule.matches)?;
+        self.http_matches(at, &rule.matches)?;
         let from = match rule.from {
             file::IdSource::Path(name) => IdSource::Path(segment_of(&name, at, &rule.matches)?),
             file::IdSource::Query(name) => IdSource::Query(name),
@@ -225,6 +264,11 @@ impl Checker<'_> {
         require(self.config.service.is_some(), at, "", "a top-level `service`")
     }
 
+    fn http_matches(&mut self, at: &str, matches: &Match) -> Checked {
+        require(matches.mqtt.is_none(), at, ".match.mqtt", "that only in a limit")?;
+        self.matches(at, matches)
+    }
+
     #[inline]
     fn matches(&mut self, at: &str, matches: &Match) -> Checked {
         let is_address = |name: &Name| match self.config.tags.get(name) {
@@ -245,7 +289,7 @@ impl Checker<'_> {
         names: impl IntoIterator<Item = &'n Name>,
     ) -> Checked {
         for name in names.into_iter().filter(|name| !self.config.tags.contains_key(*name)) {
-            let built_in = BUILT_IN_TAGS.into_iter().find(|(known, _)| *known == &**name);
+            let built_in = built_in_tag(name).map(|source| (name.clone(), source));
             let expected = format!("a tag that is declared in `tags`, found `{name}`");
             require(built_in.is_some(), at, field, &expected)?;
             self.built_in.extend(built_in);

@@ -1,8 +1,15 @@
 //! The small values that settings are made of.
 
-use std::{borrow::Borrow, fmt, ops::Deref, str::FromStr, sync::Arc, time::Duration};
+use std::{
+    borrow::Borrow,
+    fmt::{self, Display},
+    ops::Deref,
+    str::FromStr,
+    sync::Arc,
+    time::Duration,
+};
 
-use serde::Deserialize;
+use serde::{Deserialize, Serialize, Serializer};
 
 use crate::{MILLISECOND, Micros, SECOND, digest::Digest};
 
@@ -38,6 +45,12 @@ impl FromStr for Name {
         } else {
             Err(format!("expected a name of 1 to 64 letters, digits, `-` and `_`, found {text:?}"))
         }
+    }
+}
+
+impl Serialize for Name {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.serialize_str(&self.0)
     }
 }
 
@@ -183,8 +196,9 @@ impl Percent {
     }
 
     /// This share of a count, rounded up.
-    pub fn of(self, count: u32) -> u32 {
-        (u64::from(count) * u64::from(self.0)).div_ceil(Self::WHOLE.into()) as u32
+    pub fn of(self, count: u64) -> u64 {
+        let (share, whole) = (u64::from(self.0), u64::from(Self::WHOLE));
+        count / whole * share + (count % whole * share).div_ceil(whole)
     }
 }
 
@@ -253,5 +267,33 @@ impl fmt::Display for Pointer {
         self.steps
             .iter()
             .try_for_each(|step| write!(f, "/{}", step.replace('~', "~0").replace('/', "~1")))
+    }
+}
+
+#[derive(Debug, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
+#[cfg_attr(feature = "schema", schemars(with = "OneOrMany", rename = "AnyOf", bound = ""))]
+#[serde(try_from = "OneOrMany", bound = "T: FromStr<Err: Display>")]
+pub(super) struct AnyOf<T>(pub Vec<T>);
+
+#[derive(Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
+#[serde(untagged, expecting = "expected a string or a list of strings")]
+enum OneOrMany {
+    One(String),
+    Many(Vec<String>),
+}
+
+impl<T: FromStr<Err: Display>> TryFrom<OneOrMany> for AnyOf<T> {
+    type Error = String;
+
+    fn try_from(given: OneOrMany) -> Result<Self, String> {
+        let texts = match given {
+            OneOrMany::One(text) => vec![text],
+            OneOrMany::Many(list) if list.is_empty() => Err("expected at least one value")?,
+            OneOrMany::Many(list) => list,
+        };
+        let values = texts.iter().map(|text| text.parse::<T>().map_err(|error| error.to_string()));
+        values.collect::<Result<_, _>>().map(Self)
     }
 }

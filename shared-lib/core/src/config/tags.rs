@@ -2,9 +2,10 @@
 
 use serde::Deserialize;
 
-use super::{HeaderName, Name, Pointer};
+use super::{HeaderName, Name, Pointer, Size};
 use crate::{
     http::{Pattern, names},
+    mqtt::TopicFilter,
     tags::{UserAgentPart, metadata},
 };
 
@@ -19,8 +20,8 @@ pub struct TagRule {
 }
 
 impl TagRule {
-    pub const fn of_connection(fact: ConnectionFact) -> Self {
-        Self { source: TagSource::Connection(fact), forward: None, is_secret: false }
+    pub const fn plain(source: TagSource) -> Self {
+        Self { source, forward: None, is_secret: false }
     }
 }
 
@@ -43,6 +44,31 @@ pub enum TagSource {
     UserAgent(UserAgentPart),
     /// A tag group, in lower case.
     Registry(String),
+    Request(RequestFact),
+    Body {
+        pointer: Pointer,
+        max_bytes: usize,
+    },
+    Mqtt(MqttFact),
+    Topic(TopicFilter),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
+#[serde(rename_all = "snake_case")]
+pub enum RequestFact {
+    /// The method, with HEAD counted as GET.
+    Method,
+    /// The whole path, in one spelling and without its query.
+    Path,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
+#[serde(rename_all = "snake_case")]
+pub enum MqttFact {
+    ClientId,
+    Username,
 }
 
 /// Whose tokens a JWT claim is taken from.
@@ -95,7 +121,11 @@ impl TagSource {
 
     /// Whether many users may have the same value: those behind one address, gateway or firmware.
     pub fn is_shared(&self) -> bool {
-        matches!(self, Self::Connection(_) | Self::UserAgent(_))
+        matches!(self, Self::Connection(_) | Self::UserAgent(_) | Self::Request(_))
+    }
+
+    pub fn is_mqtt(&self) -> bool {
+        matches!(self, Self::Mqtt(_) | Self::Topic(_))
     }
 
     fn looks_secret(&self) -> bool {
@@ -108,7 +138,11 @@ impl TagSource {
             Self::Jwt { jwt_claim: path, .. } | Self::Metadata(path) => {
                 path.last().is_some_and(|name| is_credential(name))
             }
+            Self::Body { pointer, .. } => {
+                pointer.steps().last().is_some_and(|name| is_credential(name))
+            }
             Self::Connection(_) | Self::UserAgent(_) | Self::Registry(_) => false,
+            Self::Request(_) | Self::Mqtt(_) | Self::Topic(_) => false,
         }
     }
 }
@@ -138,6 +172,16 @@ struct TagJson {
     user_agent: Option<UserAgentPart>,
     /// A tag group in the device registry, or `device` for the id, or `presence`.
     registry: Option<Name>,
+    /// A part of the request line.
+    request: Option<RequestFact>,
+    /// A field of a JSON, form or multipart body, by a pointer such as `/user/name`.
+    body: Option<Pointer>,
+    /// With `body`: a larger body is refused. Default: `64KB`; at most `1MB`.
+    max_body: Option<Size>,
+    /// A field of an MQTT client's CONNECT.
+    mqtt: Option<MqttFact>,
+    /// The one parameter of a topic filter such as `sites/{site}/#`.
+    topic: Option<String>,
     /// Also send the value upstream in this header. A client's own copy is removed.
     forward: Option<HeaderName>,
     /// Show only a digest of the value. Default: for a cookie, or a name like a credential's.
@@ -155,7 +199,15 @@ impl TryFrom<TagJson> for TagRule {
         if json.forward.as_ref().is_some_and(|header| header.starts_with(':')) {
             return Err("expected `forward` to name a header other than `host`".to_owned());
         }
+        let max_bytes = json.max_body.map_or(64 << 10, |size| size.0);
+        if json.max_body.is_some() && json.body.is_none() || max_bytes > Size::megabyte().0 {
+            return Err("expected `max_body` only beside `body`, and at most \"1MB\"".to_owned());
+        }
         let sources = [
+            json.request.map(TagSource::Request),
+            json.body.map(|pointer| TagSource::Body { pointer, max_bytes }),
+            json.mqtt.map(TagSource::Mqtt),
+            json.topic.as_deref().map(topic_source).transpose()?,
             json.header.map(TagSource::Header),
             json.query.map(TagSource::Query),
             json.cookie.map(TagSource::Cookie),
@@ -173,7 +225,8 @@ impl TryFrom<TagJson> for TagRule {
                 Ok(Self { is_secret, source, forward: json.forward })
             }
             _ => Err("expected exactly one of `header`, `query`, `cookie`, `path`, `jwt`, \
-                      `metadata`, `connection`, `user_agent` and `registry`"
+                      `metadata`, `connection`, `user_agent`, `registry`, `request`, `body`, `mqtt` \
+                      and `topic`"
                 .to_owned()),
         }
     }
@@ -184,6 +237,11 @@ fn path_source(pattern: Pattern) -> Result<TagSource, &'static str> {
         [place] => Ok(TagSource::Path { pattern, place }),
         _ => Err("expected `path` to have exactly one {parameter}"),
     }
+}
+
+fn topic_source(text: &str) -> Result<TagSource, String> {
+    let filter = Some(text.parse::<TopicFilter>()?).filter(|it| it.parameter_count() == 1);
+    Ok(TagSource::Topic(filter.ok_or("expected `topic` to have exactly one {parameter}")?))
 }
 
 fn metadata_source(path: Vec<String>) -> Result<TagSource, &'static str> {

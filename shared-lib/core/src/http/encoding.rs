@@ -15,7 +15,8 @@ pub enum Decoded {
     Undecoded,
 }
 
-fn coding(headers: &Headers) -> Option<Vec<u8>> {
+/// `None` for none.
+pub fn coding(headers: &Headers) -> Option<Vec<u8>> {
     let codings: Vec<_> = headers.members("content-encoding").collect();
     match codings.join(&b',').to_ascii_lowercase() {
         coding if matches!(&coding[..], b"" | b"identity") => None,
@@ -56,6 +57,20 @@ pub fn readable(mut answer: Answer, request: &Headers) -> Option<Answer> {
         }
         _ => (!has_accept_encoding).then_some(answer),
     }
+}
+
+/// An `Accept-Encoding` with only the codings that can be read here. `None` if it has no other.
+pub fn readable_codings(request: &Headers) -> Option<Vec<u8>> {
+    const READABLE: [&[u8]; 3] = [b"gzip", b"deflate", b"identity"];
+    let is_readable = |member: &[u8]| {
+        let name = split_unquoted(member, b';').next().unwrap_or_default();
+        READABLE.iter().any(|known| name.eq_ignore_ascii_case(known))
+    };
+    if request.members("accept-encoding").all(is_readable) {
+        return None;
+    }
+    let accepted = READABLE.into_iter().filter(|it| *it == b"identity" || accepts(request, it));
+    Some(Vec::from_iter(accepted).join(&b", "[..]))
 }
 
 fn accepts(request: &Headers, coding: &[u8]) -> bool {

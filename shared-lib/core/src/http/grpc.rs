@@ -27,6 +27,13 @@ pub enum Code {
     Unavailable = 14,
 }
 
+/// The HTTP status that gRPC's own gateways give for a code.
+pub fn http_status(code: usize) -> u16 {
+    const STATUSES: [u16; 17] =
+        [200, 499, 500, 400, 504, 404, 409, 403, 429, 400, 409, 400, 501, 500, 503, 500, 401];
+    STATUSES.get(code).copied().unwrap_or(500)
+}
+
 /// A trailers-only answer.
 pub fn status(code: Code, message: &str) -> Answer {
     const ESCAPED: &AsciiSet = &CONTROLS.add(b'%');

@@ -78,6 +78,14 @@ fn same_but_for_case(exact: &[u8], segment: &[u8]) -> bool {
     exact.eq_ignore_ascii_case(segment) || !exact.is_ascii() && folded(exact) == folded(segment)
 }
 
+impl std::str::FromStr for Pattern {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        text.to_owned().try_into()
+    }
+}
+
 impl TryFrom<String> for Pattern {
     type Error = String;
 

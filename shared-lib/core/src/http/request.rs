@@ -58,22 +58,8 @@ impl Request {
         split_target(&self.headers).1
     }
 
-    /// The values of a parameter, each with whether its name was exact. ASP.NET ignores a name's
-    /// case, PHP reads `.` as `_`, and many read `name[]` as `name`.
     pub fn query(&self, name: &str) -> impl Iterator<Item = (bool, Vec<u8>)> {
-        let folded = |name: &[u8]| -> Vec<u8> {
-            let fold = |byte: &u8| if *byte == b'.' { b'_' } else { byte.to_ascii_lowercase() };
-            name.trim_ascii().iter().map(fold).collect()
-        };
-        let wanted = folded(name.as_bytes());
-        form_fields(self.raw_query()).filter_map(move |(other, value)| {
-            let is_exact = other == name.as_bytes();
-            let is_alike = || {
-                let other = folded(&other);
-                matches!(other.strip_prefix(&wanted[..]), Some([] | [b'[', b']' | b'0'..=b'9', ..]))
-            };
-            (is_exact || is_alike()).then_some((is_exact, value))
-        })
+        values_named(form_fields(self.raw_query()), name)
     }
 
     /// Each cookie's name and value, as they were written.
@@ -113,6 +99,10 @@ impl Request {
         self.method() == "CONNECT" || self.method() == "GET" && self.headers.has("upgrade")
     }
 
+    pub fn is_websocket(&self) -> bool {
+        self.headers.members("upgrade").any(|name| name.eq_ignore_ascii_case(b"websocket"))
+    }
+
     pub fn is_write(&self) -> bool {
         !matches!(self.method(), "GET" | "HEAD" | "OPTIONS" | "TRACE")
             || self.method_overrides().next().is_some()
@@ -146,5 +136,26 @@ pub fn form_fields(encoded: &[u8]) -> impl Iterator<Item = Field> {
     encoded.split(|&byte| byte == b'&').filter(|field| !field.is_empty()).map(move |field| {
         let (name, value) = split_at(field, b'=');
         (decode(name), decode(value))
+    })
+}
+
+/// The values of a parameter, each with whether its name was exact. ASP.NET ignores a name's
+/// case, PHP reads `.` as `_`, and many read `name[]` as `name`.
+pub fn values_named(
+    fields: impl Iterator<Item = Field>,
+    name: &str,
+) -> impl Iterator<Item = (bool, Vec<u8>)> {
+    let folded = |name: &[u8]| -> Vec<u8> {
+        let fold = |byte: &u8| if *byte == b'.' { b'_' } else { byte.to_ascii_lowercase() };
+        name.trim_ascii().iter().map(fold).collect()
+    };
+    let wanted = folded(name.as_bytes());
+    fields.filter_map(move |(other, value)| {
+        let is_exact = other == name.as_bytes();
+        let is_alike = || {
+            let other = folded(&other);
+            matches!(other.strip_prefix(&wanted[..]), Some([] | [b'[', b']' | b'0'..=b'9', ..]))
+        };
+        (is_exact || is_alike()).then_some((is_exact, value))
     })
 }

@@ -2,11 +2,11 @@
 
 use std::borrow::Cow;
 
-use super::{json, multipart};
+use super::json;
 use crate::{
     config::Pointer,
     digest::{Digest, Hasher},
-    http::{Field, Request, form_fields, grpc, protobuf},
+    http::{Field, Request, form_fields, grpc, multipart, protobuf},
 };
 
 /// A body in the form that is hashed.

@@ -191,7 +191,7 @@ impl Identity {
 
         let scoped = Hasher::new("key").part(caller.digest.0);
         let path = || {
-            let respelled = rule.matches.path.as_ref().and_then(|own| own.respell(&request.path));
+            let respelled = rule.matches.paths().iter().find_map(|own| own.respell(&request.path));
             let resolved =
                 || request.path.readings().take(1).flatten().map(Vec::as_slice).collect();
             respelled.unwrap_or_else(resolved)

@@ -6,7 +6,6 @@ mod claim;
 mod credential;
 mod identity;
 pub mod json;
-pub mod multipart;
 mod outcome;
 pub mod trace;
 

@@ -1,24 +1,30 @@
-//! Works out which counters a request is charged to.
+//! What the filter asks of a request's counters.
 
 use std::num::NonZeroU8;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Quota, Verdict};
+use super::{Algorithm, Quota, Ruling};
 use crate::{
-    config::{Cost, Limit, OnMissing, Policy},
+    Micros, SECOND,
+    config::Name,
     digest::{Digest, Hasher, ShortDigest},
-    fit::Fit,
-    http::Request,
-    refusal::{Reason, Refusal},
-    tags::{Form, Label, Tag, Tags},
+    tags::Label,
     wire::{Lane, Operation},
 };
+
+/// A hold that is not renewed within this time belongs to a proxy that has died.
+pub const HOLD_TERM: Micros = 12 * SECOND;
+/// A lease is much shorter. The rest is time to give back what was not used.
+pub const LEASE_HOLD_TERM: Micros = 2 * SECOND;
+
+/// Names the holds that one request places.
+pub type HoldId = [u8; 8];
 
 /// What one request takes from one limit. The rule travels with it, so Redis holds no policy.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Charge {
-    pub limit: String,
+    pub limit: Name,
     #[serde(with = "serde_bytes")]
     pub key: ShortDigest,
     pub quota: Quota,
@@ -26,38 +32,86 @@ pub struct Charge {
     /// A charge that is not enforced is counted, but refuses nothing.
     pub enforced: bool,
     pub shard: Option<Shard>,
-    /// Whose counter this is, for `weir top`.
+    /// Whose counter this is, for overrides and `weir top`.
     pub subject: Vec<Label>,
     /// Requests that the filter refused by itself since it last asked about this key.
     pub refused_locally: u32,
+    /// The tokens are only held, until the request ends.
+    pub settles: bool,
+    pub ban: Micros,
+    /// How long the request may wait for its turn.
+    pub delay: Micros,
 }
 
-/// All the charges of one request: either all are made, or none.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Charges(pub Vec<Charge>);
+impl Charge {
+    /// An enforced one, with nothing else to it.
+    pub fn plain(limit: Name, key: ShortDigest, quota: Quota, cost: u32) -> Self {
+        Self {
+            limit,
+            key,
+            quota,
+            cost,
+            enforced: true,
+            shard: None,
+            subject: Vec::new(),
+            refused_locally: 0,
+            settles: quota.algorithm() == Algorithm::Concurrent,
+            ban: 0,
+            delay: 0,
+        }
+    }
 
-/// One for each charge. `None` for a limit that was not asked, because a sharded one had refused.
-pub type Verdicts = Vec<Option<Verdict>>;
-
-impl Operation for Charges {
-    type Reply = Verdicts;
-    const PATH: &'static str = "/v1/batch/limits";
-
-    fn lane(&self) -> Lane {
-        Lane::to(Self::PATH).with_small_replies().without_breaker()
+    pub fn is_slot(&self) -> bool {
+        self.quota.algorithm() == Algorithm::Concurrent
     }
 }
 
-/// Tokens that a proxy gave out during an outage. The store takes `cost` of them, or all it has.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Debt(pub Charge);
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Action {
+    /// Makes all of the charges or none, and asks for a lease of this many more such requests.
+    Take { lease: u32 },
+    /// Gives the verdicts that `Take` would, and changes nothing.
+    Look,
+    /// Ends the holds. Each `cost` is what was truly spent, by this many requests of a lease.
+    Settle { leased: u32 },
+    /// Keeps the holds for another [`HOLD_TERM`], and puts back slots that the store has lost.
+    Renew,
+    /// Takes what a proxy gave out during an outage.
+    Debt,
+    /// Gives the whole quota back. Only operators ask for this.
+    Reset,
+}
 
-impl Operation for Debt {
-    type Reply = ();
-    const PATH: &'static str = "/v1/batch/debts";
+/// All the charges of one request.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Charges {
+    pub charges: Vec<Charge>,
+    pub id: HoldId,
+    pub action: Action,
+}
+
+impl Charges {
+    /// For charges that place no holds.
+    pub fn new(action: Action, charges: Vec<Charge>) -> Self {
+        Self { charges, id: HoldId::default(), action }
+    }
+
+    pub fn take(charges: Vec<Charge>) -> Self {
+        Self::new(Action::Take { lease: 0 }, charges)
+    }
+}
+
+impl Operation for Charges {
+    type Reply = Ruling;
+    const PATH: &'static str = "/v2/batch/limits";
 
     fn lane(&self) -> Lane {
-        Lane::to(Self::PATH).with_small_replies().in_background().without_breaker()
+        let lane = Lane::to(Self::PATH).with_small_replies().without_breaker();
+        match self.action {
+            Action::Renew | Action::Debt => Lane { number: 1, ..lane.in_background() },
+            // A settlement goes before the next request, which may need what it gives back.
+            _ => lane,
+        }
     }
 }
 
@@ -87,117 +141,4 @@ impl Shard {
         let index = xxhash_rust::xxh3::xxh3_64(value) % shards;
         Self { by: by.to_owned(), count, place: ((index * 256 + 128) / shards) as u8 }
     }
-}
-
-/// The limits that apply to a request.
-#[derive(Debug, Default)]
-pub struct Selection<'c> {
-    pub charges: Vec<Charge>,
-    /// Limits that cannot count the request, each with whether it is enforced.
-    pub refusals: Vec<(&'c Limit, Refusal, bool)>,
-}
-
-impl Selection<'_> {
-    /// Drops the limits that the request has already been charged to.
-    pub fn leave_out(&mut self, limits: &[String]) {
-        self.charges.retain(|charge| !limits.contains(&charge.limit));
-        self.refusals.retain(|(limit, ..)| !limits.iter().any(|name| **name == *limit.name));
-    }
-}
-
-pub fn select<'c>(config: &'c Policy, request: &Request, tags: &Tags<'c>) -> Selection<'c> {
-    let found = config.limits.iter().filter_map(|limit| Found::new(limit, request, tags));
-    let found: Vec<_> = found.collect();
-    // Replacing a limit exempts the request from it, so a doubtful match replaces nothing.
-    let replacing = found.iter().filter(|found| found.enforced && found.fit == Fit::Surely);
-    let replaced: Vec<_> = replacing.flat_map(|found| &found.limit.replaces).collect();
-
-    let mut selection = Selection::default();
-    for found in found.iter().filter(|found| !replaced.contains(&&found.limit.name)) {
-        match found.charge(config, tags) {
-            Ok(charge) => selection.charges.push(charge),
-            Err(refusal) => selection.refusals.push((found.limit, refusal, found.enforced)),
-        }
-    }
-    selection
-}
-
-struct Found<'c, 't> {
-    limit: &'c Limit,
-    fit: Fit,
-    subject: Vec<&'t Tag<'c>>,
-    key: Digest,
-    enforced: bool,
-    /// The missing tag that makes the limit refuse.
-    missing: Option<&'c str>,
-}
-
-impl<'c, 't> Found<'c, 't> {
-    fn new(limit: &'c Limit, request: &Request, tags: &'t Tags<'c>) -> Option<Self> {
-        let fit = Some(limit.matches.fit(request, tags)).filter(|fit| fit.is_possible())?;
-        let mut subject: Vec<_> = limit.per.iter().filter_map(|name| tags.get(name)).collect();
-        let mut missing =
-            limit.per.iter().map(|name| &**name).find(|name| tags.get(name).is_none());
-        if missing.is_some() {
-            let stand_in = match (tags.registry_stand_in(&limit.per), limit.on_missing) {
-                _ if request.is_preflight() => return None,
-                (Some(client), _) => Some(client),
-                (None, OnMissing::Address) => tags.get("address"),
-                (None, OnMissing::Skip) => return None,
-                (None, OnMissing::Refuse) => None,
-            };
-            missing.take_if(|_| stand_in.is_some() || limit.on_missing == OnMissing::Address);
-            // `per` is sorted, and may name the stand-in itself.
-            if let Some(tag) = stand_in
-                && let Err(place) = subject.binary_search_by_key(&tag.name, |tag| tag.name)
-            {
-                subject.insert(place, tag);
-            }
-        }
-        let key = counter_key(&limit.name, subject.iter().map(|tag| (tag.name, tag.counted())));
-        Some(Self { limit, fit, subject, key, enforced: limit.enforce.includes(|| key), missing })
-    }
-
-    fn charge(&self, config: &Policy, tags: &Tags) -> Result<Charge, Refusal> {
-        let limit = self.limit;
-        if let Some(tag) = self.missing {
-            let detail =
-                format!("The request has no `{tag}`, which the limit `{}` needs.", limit.name);
-            return Err(Reason::MissingTag.because(detail));
-        }
-        self.subject.iter().try_for_each(|tag| tag.check())?;
-        let shard_by = config.shard_by.as_deref();
-        let shard_tag = self.subject.iter().find(|tag| Some(tag.name) == shard_by);
-        Ok(Charge {
-            limit: limit.name.to_string(),
-            key: self.key.short(),
-            quota: limit.quota,
-            cost: match &limit.cost {
-                Cost::Fixed(cost) => *cost,
-                Cost::Tag { tag } => tags.get(tag).map_or(Ok(1), cost_in)?,
-            },
-            enforced: self.enforced,
-            shard: shard_tag.map(|tag| Shard::of(tag.name, tag.counted()[1], config.shards)),
-            subject: self.subject.iter().map(|tag| tag.label()).collect(),
-            refused_locally: 0,
-        })
-    }
-}
-
-/// A client may write this number. Languages differ on `1_000`, `1e3` and `0x10`, so only digits
-/// and a fraction are taken, and of several copies the largest.
-fn cost_in(tag: &Tag) -> Result<u32, Refusal> {
-    let number = |text: &[u8]| {
-        let text = str::from_utf8(text).ok()?;
-        let is_decimal = text.bytes().all(|byte| byte.is_ascii_digit() || byte == b'.');
-        text.parse::<f64>().ok().filter(|_| is_decimal).map(|cost| (cost.ceil() as u32).max(1))
-    };
-    let cost = match tag.form() {
-        Form::List(copies) | Form::Conflicting(copies) if !copies.is_empty() => {
-            copies.iter().try_fold(1, |max, copy| Some(number(copy)?.max(max)))
-        }
-        _ => tag.text().and_then(|text| number(&text)),
-    };
-    let detail = || format!("The cost in `{}` is not a plain decimal number.", tag.name);
-    cost.ok_or_else(|| Reason::MalformedTag.because(detail()))
 }

@@ -1,161 +1,182 @@
-//! The arithmetic of cells and windows, for counting inside the proxy.
+//! All that is known of one key: what it has spent, what it holds, its turn and its ban.
 //!
-//! `limits/charge.lua` in the `weir` library does the same in Redis. A property test
-//! checks that they agree.
+//! A **hold** is tokens that are set aside, under an id. They take up room and do not come back
+//! until the hold is settled, to what was truly spent. One that runs out counts as spent in full.
+//! A slot, a charge that waits for its answer, and a lease are all holds.
 
 use serde::{Deserialize, Serialize};
 
-use super::{Algorithm, Charge, Terms, window::Window};
+use super::{Algorithm, Charge, HoldId, Tally, Terms, Verdict, Wait};
 use crate::Micros;
 
-/// What one key has used.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Counter {
-    /// GCRA, kept as a debt and not as an arrival time, so that it survives a change of rate.
-    Cell {
-        at: Micros,
-        debt: u64,
-        unit: u64,
-    },
-    Window(Window),
+/// A key with this many holds admits no request that needs another.
+const MAX_HOLDS: usize = 20_000;
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Counter {
+    tally: Tally,
+    /// In the order in which they were placed, which for slots is that of the queue.
+    holds: Vec<Hold>,
+    /// A delayed request has taken its tokens in advance, so the tally's clock stands at this time.
+    turn: Micros,
+    banned_until: Micros,
+    /// Only for [`Self::rewind`].
+    #[serde(skip)]
+    last_opened: Micros,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub enum Wait {
-    None,
-    For(Micros),
-    /// The cost is above the limit's whole size.
-    Forever,
-}
-
-/// One limit's decision on one request.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Verdict {
-    pub wait: Wait,
-    /// Tokens left after this request.
-    pub remaining: u32,
-    /// The time until all tokens are back.
-    pub reset: Micros,
-    /// The limit in force, which an override may have changed: `size` tokens over `span`.
-    pub size: u32,
-    pub span: Micros,
+struct Hold {
+    id: HoldId,
+    tokens: u64,
+    until: Micros,
 }
 
-impl Verdict {
-    pub fn refuses(&self) -> bool {
-        self.wait != Wait::None
-    }
-}
-
-/// Whether a request passes: no enforced limit refuses it.
-pub fn admits(charges: &[Charge], verdicts: &[Option<Verdict>]) -> bool {
-    let refuses = |verdict: &Option<Verdict>| verdict.is_some_and(|verdict| verdict.refuses());
-    !charges.iter().zip(verdicts).any(|(charge, verdict)| charge.enforced && refuses(verdict))
+/// A counter, under one limit's terms and at one moment.
+pub struct OpenCounter<'c> {
+    counter: &'c mut Counter,
+    pub terms: Terms,
+    now: Micros,
 }
 
 impl Counter {
-    /// The counter as it stands at `now`. What was used under other terms stays used.
-    pub fn at(stored: Option<Self>, terms: Terms, now: Micros) -> Self {
-        let Terms { size, step, unit, .. } = terms;
-        match terms.algorithm {
-            Algorithm::Cell => {
-                let (at, debt) = match stored {
-                    Some(Self::Cell { at, debt, unit: old }) if old == unit => (at, debt),
-                    Some(Self::Cell { at, debt, unit: old }) => {
-                        (at, (debt as f64 / old as f64 * unit as f64).ceil() as u64)
-                    }
-                    Some(Self::Window(log)) => {
-                        (log.newest().unwrap_or(now), unit.saturating_mul(log.used()))
-                    }
-                    None => (now, 0),
-                };
-                let paid = now.saturating_sub(at).saturating_mul(step);
-                let debt = debt.min(size.saturating_mul(unit)).saturating_sub(paid);
-                Self::Cell { at: at.max(now), debt, unit }
-            }
-            Algorithm::Window => {
-                let mut log = match stored {
-                    Some(Self::Window(log)) => log,
-                    Some(Self::Cell { at, debt, unit: old }) => {
-                        let mut log = Window::default();
-                        log.add(debt.div_ceil(old.max(1)).min(size) as u32, at);
-                        log
-                    }
-                    None => Window::default(),
-                };
-                log.expire(unit, now);
-                Self::Window(log)
-            }
+    /// Counts the holds that have run out as spent.
+    pub fn open(&mut self, terms: Terms, now: Micros) -> OpenCounter<'_> {
+        self.last_opened = now;
+        let mut at = self.turn;
+        for hold in self.holds.extract_if(.., |hold| hold.until <= now) {
+            at = at.max(hold.until);
+            self.tally = std::mem::take(&mut self.tally).at(terms, at);
+            self.tally.take(terms, hold.tokens, at);
         }
+        OpenCounter { counter: self, terms, now }
     }
 
-    /// For a clock that can be set back, as Redis's can: if the last use lies ahead, it becomes
-    /// `now`. The result must be stored even when the request is refused.
+    pub fn is_new(&self) -> bool {
+        self.tally == Tally::Empty && self.holds.is_empty() && self.banned_until == 0
+    }
+
+    /// For a clock that can be set back, as Redis's can: if the last use lies ahead, it becomes `now`.
     ///
     /// On a monotonic clock an earlier reading is only stale, and this would give tokens back early.
     pub fn rewind(&mut self, now: Micros) {
-        match self {
-            Self::Cell { at, .. } => *at = now.min(*at),
-            Self::Window(log) => log.move_back(log.newest().unwrap_or(0).saturating_sub(now)),
+        let step = self.last_opened.saturating_sub(now);
+        for time in [&mut self.turn, &mut self.banned_until] {
+            *time = if *time > self.last_opened { *time - step } else { 0 };
         }
+        self.holds.iter_mut().for_each(|hold| hold.until = hold.until.saturating_sub(step));
+        self.tally.rewind(now.max(self.turn));
+    }
+}
+
+impl OpenCounter<'_> {
+    pub fn is_slots(&self) -> bool {
+        self.terms.algorithm == Algorithm::Concurrent
     }
 
-    pub fn wait(&self, terms: Terms, cost: u32, now: Micros) -> Wait {
-        let Some(room) = terms.size.checked_sub(cost.into()) else { return Wait::Forever };
-        let wait = match self {
-            Self::Cell { debt, unit, .. } => {
-                debt.saturating_sub(room.saturating_mul(*unit)).div_ceil(terms.step)
-            }
-            Self::Window(log) => log.wait(room, terms.unit, now),
+    fn clock(&self) -> Micros {
+        self.now.max(self.counter.turn)
+    }
+
+    fn tally(&self) -> Tally {
+        self.counter.tally.clone().at(self.terms, self.clock())
+    }
+
+    pub fn held(&self) -> u64 {
+        self.counter.holds.iter().map(|hold| hold.tokens).sum()
+    }
+
+    /// Whether the charge is refused, and if not, how long it must wait for its turn.
+    pub fn judge(&self, charge: &Charge, id: HoldId) -> (Wait, Micros) {
+        let Counter { holds, banned_until, .. } = &*self.counter;
+        let Some(room) = self.terms.size.checked_sub(charge.cost.into()) else {
+            return (Wait::Forever, 0);
         };
-        if wait == 0 { Wait::None } else { Wait::For(wait) }
+        let (tally, clock) = (self.tally(), self.clock());
+        let wait_for = |room| clock - self.now + tally.wait(self.terms, room, clock);
+        let (least, banned_for) = (wait_for(room), banned_until.saturating_sub(self.now));
+        if banned_for > 0 || least > charge.delay {
+            return (Wait::For(least.max(banned_for)), 0);
+        }
+        let ahead = || holds.iter().take_while(|hold| !self.is_slots() || hold.id != id);
+        let held: u64 = ahead().map(|hold| hold.tokens).sum();
+        let wait = wait_for(room.saturating_sub(held));
+        if held > room || wait > charge.delay || holds.len() >= MAX_HOLDS {
+            return (Wait::Held(wait.max(1)), 0);
+        }
+        (Wait::None, wait)
     }
 
-    /// Takes tokens, or as many as are left.
-    pub fn take(&mut self, terms: Terms, cost: u32, now: Micros) {
-        let cost = terms.size.min(cost.into());
-        match self {
-            Self::Cell { debt, unit, .. } => {
-                let full = terms.size.saturating_mul(*unit);
-                *debt = debt.saturating_add(cost.saturating_mul(*unit)).min(full);
+    /// Gives the wait that follows. A ban is never lengthened.
+    pub fn ban(&mut self, wait: Micros, length: Micros) -> Wait {
+        if self.counter.banned_until <= self.now {
+            self.counter.banned_until = self.now + length;
+        }
+        Wait::For(wait.max(self.counter.banned_until - self.now))
+    }
+
+    /// Spends tokens after `wait`. Until then, every other request comes after this one.
+    pub fn take(&mut self, cost: u64, wait: Micros) {
+        if cost > 0 {
+            if wait > 0 {
+                self.counter.turn = self.now + wait;
             }
-            Self::Window(log) => {
-                // Another worker may have read the clock later, and written sooner.
-                log.add(cost as u32, now.max(log.newest().unwrap_or(0)));
-                log.truncate(terms.size);
-            }
+            let (mut tally, clock) = (self.tally(), self.clock());
+            tally.take(self.terms, cost, clock);
+            self.counter.tally = tally;
         }
     }
 
-    /// Takes as many more tokens as leave no more than the store has said are left. They come back
-    /// when the store's do, as far as its verdict and these terms allow.
-    pub fn catch_up(&mut self, terms: Terms, store: &Verdict, now: Micros) {
-        let used = terms.size.saturating_sub(store.remaining.into());
-        match self {
-            Self::Cell { debt, unit, .. } => {
-                let Some(whole) = used.checked_sub(1) else { return };
-                // `remaining` is rounded down, and `reset` tells how much of the last token is owed.
-                let owed = store.reset.saturating_mul(terms.step);
-                let least = whole.saturating_mul(*unit).saturating_add(1);
-                *debt = owed.max(least).min(used.saturating_mul(*unit)).max(*debt);
-            }
-            Self::Window(log) => {
-                let missing = used.saturating_sub(log.used());
-                log.add_until(missing as u32, store.reset, terms.unit, now);
-            }
+    /// Places a hold, or makes one that is there last for `term` from now.
+    pub fn hold(&mut self, id: HoldId, tokens: u64, term: Micros) {
+        let holds = &self.counter.holds;
+        let has_room = tokens > 0 && holds.len() < MAX_HOLDS;
+        if !self.renew(id, term) && has_room {
+            self.counter.holds.push(Hold { id, tokens, until: self.now + term });
         }
     }
 
-    pub fn verdict(&self, terms: Terms, wait: Wait, now: Micros) -> Verdict {
-        let (used, reset, span) = match self {
-            Self::Cell { debt, unit, .. } => (
-                debt.div_ceil(*unit),
-                debt.div_ceil(terms.step),
-                terms.size.saturating_mul(*unit).div_ceil(terms.step),
-            ),
-            Self::Window(log) => (log.used(), log.wait(0, terms.unit, now), terms.unit),
-        };
-        let remaining = terms.size.saturating_sub(used) as u32;
-        Verdict { wait, remaining, reset, size: terms.size as u32, span }
+    /// Says whether the hold was there.
+    pub fn renew(&mut self, id: HoldId, term: Micros) -> bool {
+        let own = self.counter.holds.iter_mut().find(|hold| hold.id == id);
+        own.map(|hold| hold.until = self.now + term).is_some()
+    }
+
+    /// Harmless twice, and once the hold has run out.
+    pub fn settle(&mut self, id: HoldId, spent: u64) {
+        if self.counter.holds.extract_if(.., |hold| hold.id == id).count() > 0 {
+            self.take(spent, 0);
+        }
+    }
+
+    pub fn reset(&mut self) {
+        *self.counter = Counter { last_opened: self.now, ..Counter::default() };
+    }
+
+    /// Brings a proxy's own counter up to what the store has said. See [`Tally::catch_up`].
+    pub fn catch_up(&mut self, own: u64, store: &Verdict) {
+        let mut tally = self.tally();
+        tally.catch_up(self.terms, own, store, self.clock());
+        self.counter.tally = tally;
+        // Only a ban or an overdraft outlasts what these terms can show.
+        if let Wait::For(wait) = store.wait
+            && wait > store.span.min(store.reset)
+        {
+            self.counter.banned_until = self.counter.banned_until.max(self.now + wait);
+        }
+    }
+
+    pub fn verdict(&self, wait: Wait) -> Verdict {
+        let (usage, size) = (self.tally().usage(self.terms, self.clock()), self.terms.size);
+        let remaining = size.saturating_sub(usage.used).saturating_sub(self.held());
+        let reset = usage.reset + (self.clock() - self.now);
+        Verdict { wait, remaining, reset, size, span: usage.span }
+    }
+
+    /// From then on the counter is as good as new.
+    pub fn expires(&self) -> Micros {
+        let Verdict { reset, span, .. } = self.verdict(Wait::None);
+        let last_hold = self.counter.holds.iter().map(|hold| hold.until + span).max();
+        (last_hold.unwrap_or(self.now) + reset).max(self.counter.banned_until)
     }
 }

@@ -1,14 +1,26 @@
 //! Limits: which ones a request is charged to, and the arithmetic that decides.
 
+mod calendar;
 mod charge;
 mod counter;
+mod decide;
+pub mod meter;
 mod quota;
 mod refusals;
 mod report;
+mod select;
+mod tally;
+pub mod v1;
+mod verdict;
 mod window;
 
-pub use charge::{Charge, Charges, Debt, Selection, Shard, Verdicts, counter_key, select};
-pub use counter::{Counter, Verdict, Wait, admits};
+pub use calendar::{Every, Zone};
+pub use charge::{Action, Charge, Charges, HOLD_TERM, HoldId, LEASE_HOLD_TERM, Shard, counter_key};
+pub use counter::{Counter, OpenCounter};
+pub use decide::decide;
 pub use quota::{Algorithm, Quota, QuotaError, Terms};
 pub use refusals::Refusals;
-pub use report::{headers, refusal, taken};
+pub use report::{admits, headers, refusal, taken};
+pub use select::{Selection, Work, select};
+use tally::Tally;
+pub use verdict::{Ruling, Verdict, Verdicts, Wait};

@@ -4,27 +4,33 @@ use std::{fmt, time::Duration};
 
 use serde::{Deserialize, Serialize};
 
+use super::{Every, Zone};
 use crate::{
     Micros,
     config::{Percent, Span},
 };
 
-const MAX_WINDOW: u32 = 10_000;
+/// Of a window or of concurrency, which take space for each request.
+const MAX_LOGGED: u64 = 10_000;
 /// Lua counts in doubles. Below this, every sum and every rounded quotient is exact.
-const MAX_EXACT: u64 = 1 << 52;
+pub(super) const MAX_EXACT: u64 = 1 << 52;
+pub(super) const MAX_CALENDAR: u64 = 1 << 53;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Algorithm {
     Cell,
     Window,
+    Concurrent,
+    /// `quota` in the filter JSON.
+    Calendar(Every, Zone),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(try_from = "Unchecked")]
 pub struct Quota {
     algorithm: Algorithm,
-    size: u32,
+    size: u64,
     rate: u32,
     period: Micros,
 }
@@ -32,7 +38,7 @@ pub struct Quota {
 #[derive(Deserialize)]
 struct Unchecked {
     algorithm: Algorithm,
-    size: u32,
+    size: u64,
     rate: u32,
     period: Micros,
 }
@@ -43,9 +49,11 @@ pub struct Terms {
     pub algorithm: Algorithm,
     /// The maximum number of tokens that can be taken at once.
     pub size: u64,
-    /// A cell's debt falls by this much each microsecond. For a window it equals `size`.
+    /// A cell's debt falls by this much each microsecond. For a calendar quota it is when the
+    /// period began.
     pub step: u64,
-    /// A cell's debt rises by this much for each token. For a window it is the period.
+    /// A cell's debt rises by this much for each token. For a window it is the period, and for a
+    /// calendar quota when the period ends.
     pub unit: u64,
 }
 
@@ -53,8 +61,10 @@ pub struct Terms {
 pub enum QuotaError {
     #[error("expected a rate, a size and a period above zero, and a period of at most 366 days")]
     OutOfRange,
-    #[error("expected a window of at most {MAX_WINDOW}, found {0}; use a `cell` for more")]
-    WindowTooLarge(u32),
+    #[error("expected a window of at most {MAX_LOGGED}, found {0}; use a `cell` for more")]
+    WindowTooLarge(u64),
+    #[error("expected a `max` of at most {0}")]
+    TooLarge(u64),
     #[error(
         "expected a cell that can be counted exactly; use a rounder rate, a shorter period or a \
          smaller capacity"
@@ -64,11 +74,34 @@ pub enum QuotaError {
 
 impl Quota {
     pub fn cell(rate: u32, period: Micros, capacity: u32) -> Result<Self, QuotaError> {
-        Unchecked { algorithm: Algorithm::Cell, size: capacity, rate, period }.try_into()
+        Unchecked { algorithm: Algorithm::Cell, size: capacity.into(), rate, period }.try_into()
     }
 
     pub fn window(max: u32, period: Micros) -> Result<Self, QuotaError> {
-        Unchecked { algorithm: Algorithm::Window, size: max, rate: max, period }.try_into()
+        Unchecked { algorithm: Algorithm::Window, size: max.into(), rate: max, period }.try_into()
+    }
+
+    pub fn concurrent(max: u64) -> Result<Self, QuotaError> {
+        Unchecked { algorithm: Algorithm::Concurrent, size: max, rate: 1, period: 1 }.try_into()
+    }
+
+    pub fn calendar(max: u64, every: Every, zone: Zone) -> Result<Self, QuotaError> {
+        let algorithm = Algorithm::Calendar(every, zone);
+        Unchecked { algorithm, size: max, rate: 1, period: every.longest() }.try_into()
+    }
+
+    /// The same, with room for nothing. Only an override makes one, so none is ever sent.
+    #[must_use]
+    pub fn blocked(self) -> Self {
+        Self { size: 0, ..self }
+    }
+
+    pub fn size(&self) -> u64 {
+        self.size
+    }
+
+    pub fn rate(&self) -> u32 {
+        self.rate
     }
 
     pub fn algorithm(&self) -> Algorithm {
@@ -81,21 +114,22 @@ impl Quota {
 
     /// A part of this quota, for one proxy to count alone.
     pub fn share(self, share: Percent) -> Self {
-        Self { size: share.of(self.size).max(1), rate: share.of(self.rate).max(1), ..self }
+        let rate = share.of(self.rate.into()).max(1) as u32;
+        Self { size: share.of(self.size).max(1), rate, ..self }
     }
 
-    pub fn terms(&self) -> Terms {
-        let rate = u64::from(self.rate);
-        let common = match self.algorithm {
-            Algorithm::Cell => greatest_common_divisor(rate, self.period),
-            Algorithm::Window => 1,
+    /// With no zone database, a calendar period is taken to begin `now`.
+    pub fn terms(&self, now: Micros) -> Terms {
+        let (rate, period) = (u64::from(self.rate), self.period);
+        let (step, unit) = match self.algorithm {
+            Algorithm::Cell => {
+                let common = greatest_common_divisor(rate, period);
+                (rate / common, period / common)
+            }
+            Algorithm::Window | Algorithm::Concurrent => (rate, period),
+            Algorithm::Calendar(..) => (now, now.saturating_add(period)),
         };
-        Terms {
-            algorithm: self.algorithm,
-            size: self.size.into(),
-            step: rate / common,
-            unit: self.period / common,
-        }
+        Terms { algorithm: self.algorithm, size: self.size, step, unit }
     }
 }
 
@@ -109,10 +143,15 @@ impl TryFrom<Unchecked> for Quota {
             return Err(QuotaError::OutOfRange);
         }
         let quota = Self { algorithm, size, rate, period };
-        let Terms { size: tokens, unit, .. } = quota.terms();
         match algorithm {
-            Algorithm::Window if size > MAX_WINDOW => Err(QuotaError::WindowTooLarge(size)),
-            Algorithm::Cell if tokens.saturating_mul(unit) > MAX_EXACT => Err(QuotaError::Inexact),
+            Algorithm::Window if size > MAX_LOGGED => Err(QuotaError::WindowTooLarge(size)),
+            Algorithm::Concurrent if size > MAX_LOGGED => Err(QuotaError::TooLarge(MAX_LOGGED)),
+            Algorithm::Calendar(..) if size > MAX_CALENDAR => {
+                Err(QuotaError::TooLarge(MAX_CALENDAR))
+            }
+            Algorithm::Cell if size.saturating_mul(quota.terms(0).unit) > MAX_EXACT => {
+                Err(QuotaError::Inexact)
+            }
             _ => Ok(quota),
         }
     }
@@ -124,6 +163,13 @@ impl fmt::Display for Quota {
         match self.algorithm {
             Algorithm::Cell => write!(f, "cell {}/{period}, capacity {}", self.rate, self.size),
             Algorithm::Window => write!(f, "window {}/{period}", self.size),
+            Algorithm::Concurrent => write!(f, "concurrent {}", self.size),
+            Algorithm::Calendar(every, _zone) => {
+                write!(f, "quota {}/{}", self.size, every.name())?;
+                #[cfg(feature = "zones")]
+                write!(f, " in {}", _zone.name().unwrap_or("an unknown zone"))?;
+                Ok(())
+            }
         }
     }
 }

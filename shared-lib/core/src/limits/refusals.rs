@@ -1,6 +1,6 @@
 //! Remembers refusals, so that a flood is answered without asking again.
 
-use super::{Charge, Verdict, Wait};
+use super::{Charge, Verdict};
 use crate::{Micros, SECOND, digest::ShortDigest, lru::Lru, time::Instant};
 
 const BUDGET_BYTES: usize = 2 << 20;
@@ -25,7 +25,7 @@ impl Default for Refusals {
 impl Refusals {
     /// `asked_at` is before the store decided, so a refusal never outlasts the real one.
     pub fn remember(&mut self, charge: &Charge, verdict: Verdict, asked_at: Instant) {
-        if verdict.refuses() {
+        if verdict.refuses_for_certain() {
             let repeats = self.0.get(&charge.key).map_or(0, |known| known.repeats);
             let remembered = Remembered { verdict, cost: charge.cost, asked_at, repeats };
             self.0.insert(charge.key, remembered, 0);
@@ -39,11 +39,7 @@ impl Refusals {
             .as_micros()
             .checked_sub(known.asked_at.as_micros())
             .filter(|&age| age < ASK_AGAIN_AFTER)?;
-        let wait = match known.verdict.wait {
-            Wait::For(wait) => Wait::For(wait.checked_sub(age).filter(|&left| left > 0)?),
-            other => other,
-        };
-        Some(Verdict { wait, reset: known.verdict.reset.saturating_sub(age), ..known.verdict })
+        known.verdict.after(age).filter(|verdict| verdict.wait.micros() > charge.delay)
     }
 
     /// Notes that a request was refused without asking, for `weir top`.

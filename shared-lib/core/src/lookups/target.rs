@@ -35,8 +35,10 @@ pub fn id_in_head(rule: &LookupRule, request: &Request) -> Option<String> {
 
 /// Every id that an application may take a request at or below the rule's path to be about.
 fn ids_in_head(rule: &LookupRule, request: &Request) -> impl Iterator<Item = String> {
-    let pattern = rule.matches.path.as_ref();
-    let below = |path: &&[Vec<u8>]| pattern.is_none_or(|own| own.fit_start(path).is_possible());
+    let patterns = rule.matches.paths();
+    let below = |path: &&[Vec<u8>]| {
+        patterns.is_empty() || patterns.iter().any(|own| own.fit_start(path).is_possible())
+    };
     let mut paths = request.path.readings().filter(below);
     let written: Vec<Vec<u8>> = match &rule.from {
         IdSource::Path(index) => {

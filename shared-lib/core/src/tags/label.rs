@@ -10,13 +10,18 @@ use crate::digest::Hasher;
 const MAX_SHOWN_BYTES: usize = 128;
 const MASKED: &str = "secret:";
 
-pub(super) fn shown(bytes: &[u8]) -> String {
+pub fn shown(bytes: &[u8]) -> String {
     String::from_utf8_lossy(bytes.get(..MAX_SHOWN_BYTES).unwrap_or(bytes)).into_owned()
 }
 
 /// A short digest to show in place of a credential.
 pub fn mask(secret: &[u8]) -> String {
-    format!("{MASKED}{:08x}", Hasher::new("secret").part(secret).finish().number() as u32)
+    format!("{MASKED}{:016x}", Hasher::new("secret").part(secret).finish().number())
+}
+
+/// Whether this is what [`mask`] gives, and not a value itself.
+pub fn is_masked(shown: &str) -> bool {
+    shown.starts_with(MASKED)
 }
 
 /// A tag as people may see it.
@@ -25,12 +30,6 @@ pub struct Label {
     pub tag: String,
     pub value: String,
     pub issuer: Option<String>,
-}
-
-impl Label {
-    pub fn is_masked(&self) -> bool {
-        self.value.starts_with(MASKED)
-    }
 }
 
 impl fmt::Display for Label {

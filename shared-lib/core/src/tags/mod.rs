@@ -1,5 +1,6 @@
 //! Tags: named facts about a request.
 
+mod body;
 mod label;
 pub mod metadata;
 pub mod registry;
@@ -8,15 +9,18 @@ mod value;
 
 use std::borrow::Cow;
 
-pub use label::{Label, describe, mask};
+pub use label::{Label, describe, is_masked, mask, shown};
 use serde_json::Value as Json;
 pub use user_agent::UserAgentPart;
 pub use value::Form;
 
 use crate::{
-    config::{ConnectionFact, Issuer, Name, Policy, Registry, TagRule, TagSource},
+    config::{
+        ConnectionFact, Issuer, MqttFact, Name, Policy, Registry, RequestFact, TagRule, TagSource,
+    },
     fit::Fit,
     http::Request,
+    mqtt::Connect,
     refusal::{Reason, Refusal},
 };
 use registry::{Device, Find};
@@ -65,7 +69,7 @@ impl Tag<'_> {
         match self.form() {
             Form::Plain | Form::Respelled => Some(self.value.bytes.as_slice().into()),
             Form::List(members) => Some(members.join(&b',').into()),
-            Form::Conflicting(_) => None,
+            Form::Conflicting(_) | Form::Unreadable(_) => None,
         }
     }
 
@@ -74,6 +78,9 @@ impl Tag<'_> {
         let detail = || format!("The request gives different values for `{}`.", self.name);
         match self.form() {
             Form::Conflicting(_) => Err(Reason::MalformedTag.because(detail())),
+            Form::Unreadable(reason) => {
+                Err(reason.because(format!("The body cannot be read for `{}`.", self.name)))
+            }
             _ => Ok(()),
         }
     }
@@ -84,6 +91,7 @@ impl Tag<'_> {
             Form::Plain => Fit::of(is_wanted(bytes), || counted.as_deref().is_some_and(is_wanted)),
             Form::Respelled => Fit::of(false, || is_wanted(bytes)),
             Form::List(members) => members.iter().any(|member| is_wanted(member)).into(),
+            Form::Unreadable(_) => Fit::Maybe,
             Form::Conflicting(copies) => {
                 Fit::of(false, || copies.is_empty() || copies.iter().any(|copy| is_wanted(copy)))
             }
@@ -110,7 +118,7 @@ pub struct Tags<'c> {
 }
 
 impl<'c> Tags<'c> {
-    /// Reads every tag but those of the registry.
+    /// Reads the tags of the request's head and of its connection.
     pub fn read(config: &'c Policy, request: &Request, proxy: &impl Proxy) -> Self {
         let metadata = |start: &[&str], rest: &[String]| {
             let path = start.iter().copied().chain(rest.iter().map(String::as_str));
@@ -142,15 +150,58 @@ impl<'c> Tags<'c> {
                     let agent = request.headers.text("user-agent");
                     agent.and_then(|text| part.of(text)).map(Value::plain)
                 }
-                TagSource::Registry(_) => None,
+                TagSource::Request(RequestFact::Method) => Some(Value::of_method(request)),
+                TagSource::Request(RequestFact::Path) => Some(Value::of_whole_path(request)),
+                TagSource::Registry(_) | TagSource::Body { .. } => None,
+                TagSource::Mqtt(_) | TagSource::Topic(_) => None,
             };
             tags.add(name, rule, value, issuer);
         }
-        let client = config.registry.as_ref().and_then(|registry| tags.get(registry.tag()));
-        if client.is_some_and(|client| client.check().is_err()) {
-            tags.add_groups(config, |_| Some(Value::conflicting(Vec::new())));
-        }
+        tags.doubt_device(config);
         tags
+    }
+
+    /// `body` is all of it, or why that is not to be had.
+    pub fn add_body(&mut self, config: &'c Policy, request: &Request, body: Result<&[u8], Reason>) {
+        self.add_each(config, |source| match source {
+            TagSource::Body { pointer, max_bytes } => {
+                body::value(request, body, pointer, *max_bytes)
+            }
+            _ => None,
+        });
+        self.doubt_device(config);
+    }
+
+    pub fn add_client(&mut self, config: &'c Policy, connect: &Connect) {
+        self.add_each(config, |source| match source {
+            TagSource::Mqtt(MqttFact::ClientId) => Some(Value::plain(connect.client_id.clone())),
+            TagSource::Mqtt(MqttFact::Username) => Some(Value::plain(connect.username.clone())),
+            _ => None,
+        });
+        self.found.shrink_to_fit();
+    }
+
+    pub fn add_topic(&mut self, config: &'c Policy, topic: &str) {
+        self.add_each(config, |source| match source {
+            TagSource::Topic(filter) => filter.parameter(topic).map(Value::plain),
+            _ => None,
+        });
+    }
+
+    /// Forgets the tags that may differ from one packet of a connection to the next.
+    pub fn forget_packet(&mut self) {
+        let lasts =
+            |tag: &Tag| !matches!(tag.rule.source, TagSource::Topic(_) | TagSource::Registry(_));
+        self.found.retain(lasts);
+        self.unanswered = None;
+    }
+
+    /// A client that is unclear may be any device.
+    fn doubt_device(&mut self, config: &'c Policy) {
+        let client = config.registry.as_ref().and_then(|registry| self.get(registry.tag()));
+        if client.is_some_and(|client| client.check().is_err()) {
+            self.add_groups(config, |_| Some(Value::conflicting(Vec::new())));
+        }
     }
 
     /// What to ask the registry, if the config has one and the request says who it is.
@@ -197,10 +248,15 @@ impl<'c> Tags<'c> {
     }
 
     fn add_groups(&mut self, config: &'c Policy, value_of: impl Fn(&str) -> Option<Value>) {
+        self.add_each(config, |source| match source {
+            TagSource::Registry(group) => value_of(group),
+            _ => None,
+        });
+    }
+
+    fn add_each(&mut self, config: &'c Policy, value_of: impl Fn(&TagSource) -> Option<Value>) {
         for (name, rule) in &config.tags {
-            if let TagSource::Registry(group) = &rule.source {
-                self.add(name, rule, value_of(group), None);
-            }
+            self.add(name, rule, value_of(&rule.source), None);
         }
     }
 
@@ -218,7 +274,7 @@ impl<'c> Tags<'c> {
     /// Adds the client's address if a limit may count by it in place of a missing tag. Asking the
     /// proxy has a cost, so this is not done for every request.
     pub fn add_fallback_address(&mut self, config: &Policy, proxy: &impl Proxy) {
-        static ADDRESS: TagRule = TagRule::of_connection(ConnectionFact::Address);
+        static ADDRESS: TagRule = TagRule::plain(TagSource::Connection(ConnectionFact::Address));
         let lacks_one = self.found.len() < config.tags.len();
         if lacks_one && !config.limits.is_empty() && self.get("address").is_none() {
             self.add("address", &ADDRESS, address(config, proxy), None);

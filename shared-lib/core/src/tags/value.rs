@@ -9,6 +9,7 @@ use serde_json::Value as Json;
 use crate::{
     fit::Fit,
     http::{Pattern, Request, split_at, without_format},
+    refusal::Reason,
 };
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -21,6 +22,8 @@ pub enum Form {
     /// The request gives these different values, and the application may take any. With none, it
     /// may take anything.
     Conflicting(Vec<Vec<u8>>),
+    /// It is in a body that cannot be read, and may be anything.
+    Unreadable(Reason),
 }
 
 #[derive(Clone, Debug)]
@@ -39,6 +42,28 @@ impl Value {
     pub fn conflicting(copies: Vec<Vec<u8>>) -> Self {
         let bytes = if copies.is_empty() { b"?".to_vec() } else { copies.join(&b',') };
         Self { bytes, form: Form::Conflicting(copies), counted: None }
+    }
+
+    pub fn unreadable(reason: Reason) -> Self {
+        Self { form: Form::Unreadable(reason), ..Self::plain("?") }
+    }
+
+    /// Frameworks answer HEAD by running GET.
+    pub fn of_method(request: &Request) -> Self {
+        let method = request.method().to_ascii_uppercase();
+        Self { counted: (method == "HEAD").then(|| "GET".into()), ..Self::plain(method) }
+    }
+
+    /// Spellings that some application routes alike are counted as one.
+    pub fn of_whole_path(request: &Request) -> Self {
+        let written = |path: &[Vec<u8>]| [&b"/"[..], &path.join(&b'/')].concat();
+        let first = written(request.path.readings().next().unwrap_or_default());
+        if request.path.is_unreadable() || request.path.readings().any(|it| written(it) != first) {
+            return Self::conflicting(Vec::new());
+        }
+        let folded = String::from_utf8_lossy(&first).to_lowercase().into_bytes();
+        let counted = without_format(&folded).unwrap_or(&folded).into();
+        Self { counted: Some(counted), ..Self::plain(first) }
     }
 
     /// Each copy comes with whether its name was exact.
@@ -148,7 +173,7 @@ fn without_backslashes(mut rest: &[u8]) -> Vec<u8> {
     }
 }
 
-fn scalar(json: Json) -> Option<Vec<u8>> {
+pub(super) fn scalar(json: Json) -> Option<Vec<u8>> {
     match json {
         Json::String(text) => Some(text.into()),
         Json::Bool(flag) => Some(flag.to_string().into()),

@@ -11,13 +11,14 @@ use weir_core::{
     idempotency::{
         Caller, Canonical, Claim, Settle, carried, header_key, json as canonical_json, trace,
     },
-    limits::{Charges, Counter},
+    limits::{self, Charges, Counter},
     lookups::{CacheWrite, Check, IdKind, Vary, cache_rules, meta},
+    mqtt::{Link, Malformed, Session},
     tags::{Proxy, Tags, UserAgentPart, metadata},
     wire,
 };
 
-pub const ALL: [fn(&[u8]); 5] = [json, bodies, heads, batches, config];
+pub const ALL: [fn(&[u8]); 6] = [json, bodies, heads, batches, config, mqtt];
 
 static KEYED: LazyLock<Policy> = LazyLock::new(|| {
     let json = br#"{
@@ -145,18 +146,52 @@ pub fn batches(input: &[u8]) {
     let _ = (wire::split_reply(input, 1), Answer::decode(input));
     let requests =
         wire::decode_batch::<Charges>(&batch).into_iter().flat_map(|batch| batch.operations);
-    for charge in requests.flat_map(|Charges(charges)| charges) {
-        let terms = charge.quota.terms();
-        let mut counter = Counter::at(None, terms, 1);
-        counter.take(terms, charge.cost, 1);
-        assert!(
-            u64::from(counter.verdict(terms, counter.wait(terms, 1, 1), 1).remaining) <= terms.size
-        );
+    for request in requests {
+        let mut counters = vec![Counter::default(); request.charges.len()];
+        let pairs = counters.iter_mut().zip(&request.charges);
+        let mut open = Vec::from_iter(pairs.map(|(it, charge)| it.open(charge.quota.terms(1), 1)));
+        let verdicts = limits::decide(&request, &mut open).verdicts;
+        assert!(verdicts.iter().flatten().all(|verdict| verdict.remaining <= verdict.size));
     }
 }
 
 pub fn config(input: &[u8]) {
     if let Ok(config) = Policy::compile(input) {
         config.advice();
+    }
+}
+
+/// The first byte says how the rest is cut up. However that is, what is admitted goes on unchanged.
+pub fn mqtt(input: &[u8]) {
+    const CONNECT: &[u8] = b"\x10\x0e\0\x04MQTT\x05\x02\0\0\0\0\x01d";
+    let Some((&choice, packets)) = input.split_first() else { return };
+    let run = |mut link: Link, bytes: &[u8], refuses: bool| {
+        let mut output = Vec::new();
+        for piece in bytes.chunks(1 + usize::from(choice / 2)) {
+            link.receive(piece.into())?;
+            while let Some(packet) = link.session.next_packet()? {
+                packet.demands().count();
+                if refuses && link.session.can_refuse(&packet) {
+                    link.session.refuse(&packet, true)?;
+                } else {
+                    link.session.admit(&packet)?;
+                }
+            }
+            output.extend(link.take_output());
+            if refuses {
+                link.relay_from_broker(piece)?;
+            }
+        }
+        Ok::<_, Malformed>(output)
+    };
+    let (session, stream) = (|| Session::new(true), [CONNECT, packets].concat());
+    if let Ok(output) = run(Link::tcp(session()), &stream, false) {
+        assert!(output.starts_with(CONNECT) && stream.starts_with(&output));
+    }
+    _ = run(Link::tcp(session()), &stream, true);
+    _ = run(Link::tcp(session()), packets, false);
+    let in_frame = [&[0x82, 0x80 | CONNECT.len() as u8, 0, 0, 0, 0], CONNECT, packets].concat();
+    for bytes in [&in_frame, packets] {
+        _ = run(Link::websocket(session(), choice % 4 < 2), bytes, choice % 2 == 0);
     }
 }

@@ -20,7 +20,7 @@ use crate::{
 /// Writers wait for one another, and must not take the whole pool to do so.
 const MAX_TRANSACTIONS: usize = 3;
 
-/// The database that keeps the device registry and the overrides of limits. Clones share it.
+/// The database that keeps the device registry, overrides and the usage of quotas. Clones share it.
 #[derive(Clone)]
 pub struct DurableStore(pub(super) Arc<Shared>);
 
@@ -94,7 +94,7 @@ impl DurableStore {
     }
 
     /// Finds nothing while there are no tables, as when the service's role may not make them.
-    async fn query(&self, sql: &str, parameters: &[&dyn Parameter]) -> Result<Vec<Row>> {
+    pub(crate) async fn query(&self, sql: &str, parameters: &[&dyn Parameter]) -> Result<Vec<Row>> {
         let Shared { postgres, is_migrated, .. } = &*self.0;
         if !is_migrated.load(Relaxed) && migrate::applied(postgres, migrate::RECORDS).await? == 0 {
             return Ok(Vec::new());

@@ -4,7 +4,7 @@ use std::{
     cmp::Reverse,
     collections::{BTreeMap, BTreeSet, HashMap},
     num::NonZeroU8,
-    sync::{Mutex, PoisonError},
+    sync::Mutex,
 };
 
 use futures_util::future::join_all;
@@ -12,13 +12,12 @@ use serde::{Deserialize, Serialize};
 use weir_core::{
     Micros, SECOND,
     digest::ShortDigest,
-    limits::{Charge, Charges, Quota, Verdict},
-    tags::{Label, describe},
+    limits::{Action, Charge, Charges, Quota, Ruling, Shard, Verdict},
+    tags::{Label, describe, is_masked},
 };
 
-use super::Verdicts;
 use crate::{
-    Name, Redis, Result,
+    Name, Redis, Result, lock,
     stores::{now, redis::to_json},
 };
 
@@ -46,11 +45,11 @@ impl KnownLimit {
     fn of(charge: &Charge) -> Self {
         let labels = charge.subject.iter();
         Self {
-            name: charge.limit.clone(),
+            name: charge.limit.to_string(),
             quota: charge.quota,
             per: labels.clone().map(|label| (label.tag.clone(), label.issuer.clone())).collect(),
             secret: labels
-                .filter(|label| label.is_masked())
+                .filter(|label| is_masked(&label.value))
                 .map(|label| label.tag.clone())
                 .collect(),
             shard_by: charge.shard.as_ref().map(|shard| (shard.by.clone(), shard.count)),
@@ -70,8 +69,10 @@ pub struct KeyTraffic {
     pub subject: Vec<Label>,
     pub requests_per_second: f64,
     pub refused_per_second: f64,
-    pub remaining: u32,
-    pub size: u32,
+    pub remaining: u64,
+    pub size: u64,
+    #[serde(default)]
+    pub(super) counter: Option<(ShortDigest, Option<Shard>)>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -89,7 +90,7 @@ struct Tally {
 
 #[derive(Default)]
 struct Seen {
-    limits: HashMap<String, Vec<KnownLimit>>,
+    limits: HashMap<Name, Vec<KnownLimit>>,
     keys: HashMap<ShortDigest, Tally>,
 }
 
@@ -98,6 +99,8 @@ pub struct Activity {
     replica: u64,
     /// When the current period began, and what each namespace has seen in it.
     seen: Mutex<(Micros, HashMap<Name, Seen>)>,
+    /// Those of the period before.
+    namespaces: Mutex<Vec<Name>>,
 }
 
 fn limits_key(namespace: &Name) -> String {
@@ -110,28 +113,46 @@ fn reports_key(namespace: &Name) -> String {
 
 impl Activity {
     pub fn new(redis: Redis) -> Self {
-        Self { redis, replica: rand::random(), seen: Mutex::new((now(), HashMap::new())) }
+        Self {
+            redis,
+            replica: rand::random(),
+            seen: Mutex::new((now(), HashMap::new())),
+            namespaces: Mutex::default(),
+        }
     }
 
-    pub fn record(&self, namespace: &Name, requests: Vec<Charges>, verdicts: &[Result<Verdicts>]) {
-        let mut all = self.seen.lock().unwrap_or_else(PoisonError::into_inner);
+    /// Before any override has changed the charges.
+    pub fn note_limits(&self, namespace: &Name, requests: &[Charges]) {
+        let mut all = lock(&self.seen);
         let seen = all.1.entry(namespace.clone()).or_default();
-        for (Charges(charges), verdicts) in requests.into_iter().zip(verdicts) {
-            for (charge, verdict) in charges.into_iter().zip(verdicts.iter().flatten()) {
-                if let Some(verdict) = *verdict {
-                    seen.note_limit(&charge);
-                    seen.count(charge, verdict);
-                }
+        requests.iter().flat_map(|request| &request.charges).for_each(|it| seen.note_limit(it));
+    }
+
+    pub fn count(&self, namespace: &Name, requests: Vec<Charges>, rulings: &[Result<Ruling>]) {
+        let mut all = lock(&self.seen);
+        let seen = all.1.entry(namespace.clone()).or_default();
+        for (Charges { charges, action, .. }, ruling) in requests.into_iter().zip(rulings) {
+            let requests = match action {
+                Action::Take { .. } => 1,
+                Action::Settle { leased: leased @ 1.. } => leased.into(),
+                _ => continue,
+            };
+            for (charge, verdict) in
+                charges.into_iter().zip(ruling.iter().flat_map(|it| &it.verdicts))
+            {
+                verdict.inspect(|&verdict| seen.count(charge, verdict, requests));
             }
         }
     }
 
+    pub fn namespaces(&self) -> Vec<Name> {
+        lock(&self.namespaces).clone()
+    }
+
     pub async fn publish(&self) -> Result<()> {
         let at = now();
-        let (since, namespaces) = {
-            let mut all = self.seen.lock().unwrap_or_else(PoisonError::into_inner);
-            std::mem::replace(&mut *all, (at, HashMap::new()))
-        };
+        let (since, namespaces) = std::mem::replace(&mut *lock(&self.seen), (at, HashMap::new()));
+        *lock(&self.namespaces) = namespaces.keys().cloned().collect();
         let seconds = at.saturating_sub(since).max(SECOND) as f64 / SECOND as f64;
         // Side by side, since one namespace may be on a Cluster node that hangs.
         let writes = namespaces.into_iter().map(|(namespace, seen)| {
@@ -160,7 +181,7 @@ impl Seen {
         }
     }
 
-    fn count(&mut self, charge: Charge, verdict: Verdict) {
+    fn count(&mut self, charge: Charge, verdict: Verdict, requests: u64) {
         if self.keys.len() >= MAX_TRACKED_KEYS {
             let mut counts: Vec<u64> = self.keys.values().map(|tally| tally.requests).collect();
             let median = *counts.select_nth_unstable(MAX_TRACKED_KEYS / 2).1;
@@ -170,7 +191,7 @@ impl Seen {
         let fresh = Tally { charge, verdict, requests: 0, refused: 0 };
         let tally = self.keys.entry(fresh.charge.key).or_insert(fresh);
         tally.verdict = verdict;
-        tally.requests += 1 + refused_locally;
+        tally.requests += requests + refused_locally;
         tally.refused += u64::from(verdict.refuses()) + refused_locally;
     }
 
@@ -178,15 +199,16 @@ impl Seen {
         let mut tallies: Vec<Tally> = self.keys.into_values().collect();
         for shared in tallies.iter().filter(|tally| tally.charge.subject.is_empty()) {
             let labels =
-                [("namespace", namespace.to_string()), ("limit", shared.charge.limit.clone())];
-            metrics::gauge!("weir_limit_remaining", &labels).set(shared.verdict.remaining);
+                [("namespace", namespace.to_string()), ("limit", shared.charge.limit.to_string())];
+            metrics::gauge!("weir_limit_remaining", &labels).set(shared.verdict.remaining as f64);
         }
         tallies.sort_by_key(|tally| Reverse(tally.requests));
         if let Some(quieter) = tallies.get_mut(MAX_PUBLISHED_KEYS / 2..) {
             quieter.sort_by_key(|tally| Reverse(tally.refused));
         }
         let busy = |tally: Tally| KeyTraffic {
-            limit: tally.charge.limit,
+            counter: Some((tally.charge.key, tally.charge.shard)),
+            limit: tally.charge.limit.to_string(),
             subject: tally.charge.subject,
             requests_per_second: tally.requests as f64 / seconds,
             refused_per_second: tally.refused as f64 / seconds,

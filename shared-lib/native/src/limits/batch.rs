@@ -9,18 +9,26 @@ use futures_util::{
 };
 use weir_core::{
     Micros,
-    limits::{Charge, Charges, Verdict, Verdicts, admits},
+    limits::{Charge, Charges, Ruling, admits},
 };
 
-use super::script::{self, Call, Purpose};
+use super::{
+    script::{self, Call, Outcome, Part, Saved},
+    usage::Usage,
+};
 use crate::{
     Name, Redis, Result,
-    stores::slots::{Slot, Slots},
+    stores::{
+        now,
+        slots::{Slot, Slots},
+    },
 };
 
 pub struct Batch<'b> {
     pub redis: &'b Redis,
     pub slots: &'b Slots,
+    /// `None` with no Postgres.
+    pub usage: Option<&'b Usage>,
     pub namespace: &'b Name,
     /// The time, in place of Redis's clock.
     pub at: Option<Micros>,
@@ -30,8 +38,8 @@ pub struct Batch<'b> {
 /// One request, and what is known of it so far.
 struct Request<'r> {
     index: usize,
-    charges: &'r [Charge],
-    verdicts: Result<Verdicts>,
+    charges: &'r Charges,
+    ruling: Result<Ruling>,
 }
 
 #[derive(Clone, Copy)]
@@ -49,12 +57,13 @@ impl Round {
 impl Batch<'_> {
     /// Sharded limits go first, so that one noisy device cannot drain a wider limit. The shards that
     /// answer in half of the time share one call for the wide limits, and the others make their own.
-    pub async fn decide(&self, requests: &[Charges]) -> Vec<Result<Verdicts>> {
+    pub async fn decide(&self, requests: &[Charges]) -> Vec<Result<Ruling>> {
         let mut by_slot: BTreeMap<Option<u8>, Vec<Request>> = BTreeMap::new();
-        for (index, Charges(charges)) in requests.iter().enumerate() {
-            let slot = charges.iter().find_map(script::shard).filter(|_| self.redis.is_cluster());
-            let verdicts = Ok(vec![None; charges.len()]);
-            by_slot.entry(slot).or_default().push(Request { index, charges, verdicts });
+        for (index, charges) in requests.iter().enumerate() {
+            let slot =
+                charges.charges.iter().find_map(script::shard).filter(|_| self.redis.is_cluster());
+            let ruling = Ok(vec![None; charges.charges.len()].into());
+            by_slot.entry(slot).or_default().push(Request { index, charges, ruling });
         }
         let mut sharded = FuturesUnordered::new();
         for group in by_slot.into_values() {
@@ -76,19 +85,62 @@ impl Batch<'_> {
         let (mut all, late) = join(self.ask(Round::Wide, prompt), late).await;
         all.extend(late);
         all.sort_by_key(|request| request.index);
-        all.into_iter().map(|request| request.verdicts).collect()
+        all.into_iter().map(|request| request.ruling).collect()
     }
 
-    /// All of the charges must share one slot.
-    pub async fn call(
+    /// All of the charges must share one slot. A request whose calendar quota Redis may have lost
+    /// is applied in a second call, with what Postgres has.
+    async fn call(&self, parts: &[Part<'_>]) -> Vec<Result<Vec<Outcome>>> {
+        let at = self.at.unwrap_or_else(now);
+        let Some(usage) = self.usage else {
+            return self.run(parts, at, |_| Saved::Unavailable).await;
+        };
+        let mut replies = self.run(parts, at, |_| Saved::NotLookedUp).await;
+
+        let is_unapplied =
+            |reply: &Result<Vec<Outcome>>| reply.iter().flatten().any(|it| it.verdict.is_none());
+        let pairs = parts.iter().zip(&mut replies).filter(|(_, reply)| is_unapplied(reply));
+        let (again, places): (Vec<_>, Vec<_>) =
+            pairs.map(|(part, reply)| (part.clone(), reply)).unzip();
+        if !again.is_empty() {
+            let charges = again.iter().flat_map(|part| part.charges.iter().copied());
+            let saved =
+                usage.look_up(self.namespace, charges.collect(), at, self.half_time()).await;
+            let second = self.run(&again, at, |charge| saved.of(charge)).await;
+            places.into_iter().zip(second).for_each(|(place, reply)| *place = reply);
+        }
+        let outcomes = parts
+            .iter()
+            .zip(&replies)
+            .flat_map(|(part, reply)| part.charges.iter().zip(reply.iter().flatten()));
+        usage.note(
+            self.namespace,
+            at,
+            outcomes.filter_map(|(charge, it)| Some((*charge, it.used?))),
+        );
+        replies
+    }
+
+    async fn run(
         &self,
-        requests: Vec<Vec<&Charge>>,
-        purpose: Purpose,
-    ) -> Result<Vec<Vec<Verdict>>> {
-        let Some(first) = requests.iter().flatten().next() else { return Ok(Vec::new()) };
+        parts: &[Part<'_>],
+        at: Micros,
+        saved: impl Fn(&Charge) -> Saved,
+    ) -> Vec<Result<Vec<Outcome>>> {
+        let Some(first) = parts.iter().flat_map(|part| &part.charges).next() else {
+            return Vec::new();
+        };
         let redis = self.redis.sending_by(self.deadline);
-        let call = Call::new(redis, self.namespace, &requests, purpose);
-        self.slot(script::shard(first)).call(self.deadline, call.run(self.at)).await
+        let replies = match Call::new(redis, self.namespace, parts, at, saved) {
+            Ok(call) => {
+                self.slot(script::shard(first)).call(self.deadline, call.run(self.at)).await
+            }
+            Err(error) => Err(error),
+        };
+        match replies {
+            Ok(replies) => replies.into_iter().map(Ok).collect(),
+            Err(error) => vec![Err(error); parts.len()],
+        }
     }
 
     pub fn slot(&self, shard: Option<u8>) -> Arc<Slot> {
@@ -99,22 +151,29 @@ impl Batch<'_> {
     async fn ask<'r>(&self, round: Round, mut requests: Vec<Request<'r>>) -> Vec<Request<'r>> {
         let (mut open, mut asked) = (Vec::new(), Vec::new());
         for request in &mut requests {
-            let charges = request.charges;
-            let own: Vec<_> = charges.iter().filter(|charge| round.includes(charge)).collect();
-            if !own.is_empty() && request.verdicts.as_ref().is_ok_and(|all| admits(charges, all)) {
+            let all = &request.charges.charges;
+            let charges: Vec<_> = all.iter().filter(|charge| round.includes(charge)).collect();
+            if !charges.is_empty()
+                && request.ruling.as_ref().is_ok_and(|it| admits(all, &it.verdicts))
+            {
+                asked.push(Part { request: request.charges, charges });
                 open.push(request);
-                asked.push(own);
             }
         }
-        match self.call(asked, Purpose::Decide).await {
-            Ok(replies) => {
-                for (request, reply) in open.into_iter().zip(replies) {
-                    let places = request.charges.iter().zip(request.verdicts.iter_mut().flatten());
+        for (request, reply) in open.into_iter().zip(self.call(&asked).await) {
+            match (&mut request.ruling, reply) {
+                (Ok(ruling), Ok(outcomes)) => {
+                    let places = request.charges.charges.iter().zip(&mut ruling.verdicts);
                     let places = places.filter(|(charge, _)| round.includes(charge));
-                    places.zip(reply).for_each(|((_, place), verdict)| *place = Some(verdict));
+                    for ((_, place), outcome) in places.zip(outcomes) {
+                        *place = outcome.verdict;
+                        (ruling.turn, ruling.lease) =
+                            (ruling.turn.max(outcome.turn), outcome.lease);
+                    }
                 }
+                (ruling, Err(error)) => *ruling = Err(error),
+                (Err(_), Ok(_)) => {}
             }
-            Err(error) => open.into_iter().for_each(|open| open.verdicts = Err(error.clone())),
         }
         requests
     }

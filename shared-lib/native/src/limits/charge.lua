@@ -1,263 +1,234 @@
--- Decides a batch of requests on Redis's clock. Each request is charged to all of its limits, or
--- to none. `Counter` in weir-core does the same arithmetic, and must agree.
+
+-- Applies a batch of requests on Redis's clock. Each is charged to all of its limits, or to none.
+-- `decide` in weir-core does the same, and must agree.
 --
--- KEYS[1]   the hash of overrides: counter key -> OVERRIDE
+-- KEYS[1]   the hash of the overrides that release 0.1.0 set: counter key -> OVERRIDE
 -- KEYS[2..] the counters, each once
--- ARGV[1]   the charges, request after request, each a CHARGE
+-- ARGV[1]   for each request, a REQUEST and its CHARGEs, each followed by OPTIONS if it has any
 -- ARGV[2]   optional: the time in microseconds, in place of Redis's clock
 --
--- Returns a VERDICT for each charge, joined, and then '+' if anything was taken. A wait of -1 means
--- never.
---
--- A counter is one of these. Logs have their oldest entry first.
---   cell      'c' and a CELL
---   window    'w' and a STAMP for each token, while every request in it has cost 1
---   weighted  'c', a CELL with the newest stamp and the number of tokens, and an ENTRY for each
---             request. Release 0.1.0 takes this for a cell, and so counts every token as the newest.
--- Numbers are packed as doubles, because Lua prints only 14 of their digits.
-local CHARGE = '>I4BBBdddd' -- key's index, is last, mode, is cell, size, step, unit, cost
-local OVERRIDE = '>Bdddd' -- is cell, size, step, unit, when it expires
-local VERDICT = '>ddddd' -- wait, remaining, reset, size, span
-local CELL = '>ddd' -- at, debt, unit
-local STAMP = '>d'
-local ENTRY = '>dI2' -- stamp, a running count of the tokens before it
-local CELL_BYTES, ENTRY_BYTES = 25, 10
--- The running count wraps, which is harmless because no window is this large.
-local WRAP = 65536
--- Modes. With neither, a charge is counted but refuses nothing. A debt takes as much as is left.
-local ENFORCED, DEBT = 1, 2
-local CELL_MARK = string.byte('c')
+-- Returns a VERDICT for each charge, joined, and then '+' if anything was written.
+local REQUEST = '>BI2c8I4' -- action, charges, the id of its holds, the lease that it wants
+local CHARGE = '>I4BBBdddd' -- key's index, is enforced, has options, algorithm, size, step, unit, cost
+local OPTIONS = '>Bddd' -- settles, ban, delay, saved
+local OVERRIDE = '>Bdddd' -- algorithm, size, step, unit, when it expires
+-- `used` is a calendar's count, if that may be saved, and otherwise -1.
+local VERDICT = '>ddddddddd' -- status, wait, remaining, reset, size, span, turn, lease, used
 
-local pack, read = struct.pack, struct.unpack
-local ceil, max, min = math.ceil, math.max, math.min
+local TAKE, LOOK, SETTLE, RENEW, DEBT, RESET = 0, 1, 2, 3, 4, 5
+local PASSES, WAITS, NEVER, HELD, UNRESTORED = 0, 1, 2, 3, 4
+-- In place of what Postgres has saved of a calendar: it is not to be had, or was not yet looked up.
+local UNAVAILABLE, NOT_LOOKED_UP = -1, -2
+local ALGORITHMS = { [0] = window, cell, slots, calendar }
+local HOLD_TERM, LEASE_HOLD_TERM = 12e6, 2e6
+local LEASE_SHARE, MIN_LEASE = 8, 2
 
-local now = tonumber(ARGV[2])
-if not now then
+local clock = tonumber(ARGV[2])
+if not clock then
   local time = redis.call('TIME')
-  now = time[1] * 1000000 + time[2]
+  clock = time[1] * 1000000 + time[2]
 end
 
-local function stamp(log, index)
-  return (read(STAMP, log, index * 8 - 6))
+-- Changes with each restart and failover, after which the data may be old.
+local run_id
+local function server()
+  if not run_id then
+    local info = redis.pcall('INFO', 'server')
+    run_id = (type(info) == 'string' and info:match('run_id:(%x+)') or 'unknown.'):sub(1, 8)
+  end
+  return run_id
 end
 
--- Each kind of counter has `wait`, `take` and `usage`. `load` turns a stored value into its state at
--- `now` and its kind, or gives nothing if it was last used after `now`. `take` gives the new state,
--- its kind, and the value to store. Usage carries over when a limit's quota or algorithm changes.
-local cell, window = {}, {}
-local weighted_kind
-
-function cell.load(stored, size, step, unit)
-  if not stored then return 0, cell end
-  local at, debt, old_unit
-  if stored:byte() == CELL_MARK then
-    at, debt, old_unit = read(CELL, stored, 2)
-    if old_unit ~= unit then debt = ceil(debt / old_unit * unit) end
-  else
-    local count = (#stored - 1) / 8
-    at, debt = stamp(stored, count), count * unit
-  end
-  if at > now then return end
-  return max(0, min(debt, size * unit) - (now - at) * step), cell
-end
-
-function cell.wait(debt, room, step, unit)
-  return ceil(max(0, debt - room * unit) / step)
-end
-
-function cell.take(debt, cost, unit)
-  debt = debt + cost * unit
-  return debt, cell, 'c' .. pack(CELL, now, debt, unit)
-end
-
-function cell.usage(debt, size, step, unit)
-  return ceil(debt / unit), ceil(debt / step), ceil(size * unit / step)
-end
-
-function window.load(stored, size, _, period)
-  if not stored then return 'w', window end
-  if stored:byte() == CELL_MARK then
-    local at, debt, unit = read(CELL, stored, 2)
-    if at > now then return end
-    if #stored > CELL_BYTES then return weighted_kind().expire(stored, at, debt, period) end
-    stored = 'w' .. pack(STAMP, at):rep(min(ceil(debt / unit), size))
-  end
-  local count = (#stored - 1) / 8
-  -- This is `search`, written out because most requests come this way.
-  local live, beyond = 1, count + 1
-  while live < beyond do
-    local middle = (live + beyond - (live + beyond) % 2) / 2
-    if stamp(stored, middle) + period <= now then live = middle + 1 else beyond = middle end
-  end
-  if live > count then return 'w', window end
-  if stamp(stored, count) > now then return end
-  return live == 1 and stored or 'w' .. stored:sub(live * 8 - 6), window
-end
-
-function window.wait(log, room, _, period)
-  local excess = (#log - 1) / 8 - room
-  return excess > 0 and stamp(log, excess) + period - now or 0
-end
-
-function window.take(log, cost)
-  if cost > 1 then return weighted_kind().from_window(log, cost) end
-  log = log .. pack(STAMP, now)
-  return log, window, log
-end
-
-function window.usage(log, _, _, period)
-  local count = (#log - 1) / 8
-  return count, count > 0 and stamp(log, count) + period - now or 0, period
-end
-
--- Built on first use, because Redis makes every function again on every call.
-local weighted
-function weighted_kind()
-  if weighted then return weighted end
-  weighted = {}
-
-  local function entry(log, index)
-    return read(ENTRY, log, CELL_BYTES + (index - 1) * ENTRY_BYTES + 1)
-  end
-
-  local function entries_in(log)
-    return (#log - CELL_BYTES) / ENTRY_BYTES
-  end
-
-  local function tokens_before(log, index)
-    return (select(2, entry(log, index)) - select(2, entry(log, 1))) % WRAP
-  end
-
-  -- The first index for which `holds` does, or one past the end.
-  local function search(count, holds)
-    local low, beyond = 1, count + 1
-    while low < beyond do
-      local middle = (low + beyond - (low + beyond) % 2) / 2
-      if holds(middle) then beyond = middle else low = middle + 1 end
-    end
-    return low
-  end
-
-  function weighted.from_window(log, cost)
-    local count = (#log - 1) / 8
-    local parts, previous = { 'c' .. pack(CELL, now, count + cost, 1) }, nil
-    for i = 1, count do
-      local taken = stamp(log, i)
-      if taken ~= previous then parts[#parts + 1] = pack(ENTRY, taken, i - 1) end
-      previous = taken
-    end
-    log = table.concat(parts) .. pack(ENTRY, now, count)
-    return log, weighted, log
-  end
-
-  function weighted.to_window(log)
-    local parts = { 'w' }
-    for i = 1, entries_in(log) do parts[i + 1] = pack(STAMP, (entry(log, i))) end
-    return table.concat(parts)
-  end
-
-  function weighted.expire(log, newest, tokens, period)
-    if newest + period <= now then return 'w', window end
-    local live = search(entries_in(log), function(i) return entry(log, i) + period > now end)
-    if live == 1 then return log, weighted end
-    local head = 'c' .. pack(CELL, newest, tokens - tokens_before(log, live), 1)
-    return head .. log:sub(CELL_BYTES + (live - 1) * ENTRY_BYTES + 1), weighted
-  end
-
-  function weighted.wait(log, room, _, period)
-    local excess = select(2, read(CELL, log, 2)) - room
-    if excess <= 0 then return 0 end
-    local stays = search(entries_in(log), function(i) return tokens_before(log, i) >= excess end)
-    return entry(log, stays - 1) + period - now
-  end
-
-  function weighted.take(log, cost)
-    local _, tokens = read(CELL, log, 2)
-    if cost == 1 and tokens == entries_in(log) then
-      return window.take(weighted.to_window(log), 1)
-    end
-    local added = pack(ENTRY, now, (select(2, entry(log, 1)) + tokens) % WRAP)
-    log = 'c' .. pack(CELL, now, tokens + cost, 1) .. log:sub(CELL_BYTES + 1) .. added
-    return log, weighted, log
-  end
-
-  function weighted.usage(log, _, _, period)
-    local newest, tokens = read(CELL, log, 2)
-    return tokens, newest + period - now, period
-  end
-
-  return weighted
-end
-
--- The same counter, last used now. Without this, a clock that stepped back would stop every refill
--- until it had caught up. The time since the last use is unknown, so it counts as none.
-local function rewind(stored)
-  local parts = {}
-  if stored:byte() == CELL_MARK then
-    local at, debt, unit = read(CELL, stored, 2)
-    parts[1] = 'c' .. pack(CELL, now, debt, unit)
-    for offset = CELL_BYTES + 1, #stored, ENTRY_BYTES do
-      local taken, before = read(ENTRY, stored, offset)
-      parts[#parts + 1] = pack(ENTRY, taken - (at - now), before)
-    end
-  else
-    local count = (#stored - 1) / 8
-    local ahead = stamp(stored, count) - now
-    parts[1] = 'w'
-    for i = 1, count do parts[i + 1] = pack(STAMP, stamp(stored, i) - ahead) end
-  end
-  return table.concat(parts)
-end
-
-local values = {}
+-- By the key's index. `lifetimes` has those that are to be written.
+local tallies, extras_of, lifetimes = {}, {}, {}
 for first = 2, #KEYS, 1000 do
   local found = redis.call('MGET', unpack(KEYS, first, min(first + 999, #KEYS)))
-  for i = 1, #found do values[first + i - 1] = found[i] end
+  for i = 1, #found do tallies[first + i - 1] = found[i] end
 end
 local has_overrides = redis.call('EXISTS', KEYS[1]) == 1
 
-local charges, offset = ARGV[1], 1
-local verdicts, resets = {}, {}
-local request, count, admitted = {}, 0, true
-while offset <= #charges do
-  local key_index, last, mode, is_cell, size, step, unit, cost
-  key_index, last, mode, is_cell, size, step, unit, cost, offset =
-    read(CHARGE, charges, offset)
+-- These take a charge, `c`, which also holds its tally as it was last loaded.
 
-  local override = has_overrides and redis.call('HGET', KEYS[1], KEYS[key_index])
-  if override and select(5, read(OVERRIDE, override)) > now then
-    is_cell, size, step, unit = read(OVERRIDE, override)
+local function load(c, at)
+  now, c.at = at, at
+  c.state, c.kind = c.algorithm.load(tallies[c.key], c.size, c.step, c.unit)
+  if not c.state then
+    tallies[c.key], c.is_changed = rewind(tallies[c.key]), true
+    c.state, c.kind = c.algorithm.load(tallies[c.key], c.size, c.step, c.unit)
   end
+end
 
-  local load = is_cell == 1 and cell.load or window.load
-  local state, kind = load(values[key_index], size, step, unit)
-  if not state then
-    values[key_index] = rewind(values[key_index])
-    redis.call('SET', KEYS[key_index], values[key_index], 'KEEPTTL')
-    state, kind = load(values[key_index], size, step, unit)
-  end
-  if mode == DEBT then cost = min(cost, max(0, size - kind.usage(state, size, step, unit))) end
-  local wait = cost > size and -1 or kind.wait(state, size - cost, step, unit)
-  if wait ~= 0 and mode == ENFORCED then admitted = false end
-  count = count + 1
-  request[count] = { key_index, kind, state, wait, size, step, unit, cost }
+local function spend(c, cost)
+  if cost == 0 then return end
+  now, c.is_changed = c.at, true
+  c.state, c.kind, tallies[c.key] = c.kind.take(c.state, cost, c.size, c.unit)
+end
 
-  if last == 1 then
-    for i = 1, count do
-      key_index, kind, state, wait, size, step, unit, cost = unpack(request[i])
-      local takes = admitted and wait == 0 and cost > 0
-      if takes then state, kind, values[key_index] = kind.take(state, cost, unit) end
-      local used, reset, span = kind.usage(state, size, step, unit)
-      if takes then resets[key_index] = reset end
-      verdicts[#verdicts + 1] = pack(VERDICT, wait, max(0, size - used), reset, size, span)
+local function extras_for(c)
+  c.extras = c.extras or no_extras()
+  extras_of[c.key] = c.extras
+  return c.extras
+end
+
+local function open(c)
+  local key, extras = c.key, extras_of[c.key]
+  c.is_changed, c.status, c.wait = false, PASSES, 0
+  if not extras and tallies[key] and tallies[key]:byte() == EXTRAS_MARK then
+    local expired
+    extras, tallies[key], expired = unwrap(tallies[key], clock)
+    extras_of[key] = extras
+    local at = extras.turn
+    for _, hold in ipairs(expired or {}) do
+      at = max(at, hold[2])
+      load(c, at)
+      spend(c, hold[1])
     end
-    count, admitted = 0, true
+  end
+  c.extras = extras
+  load(c, extras and max(clock, extras.turn) or clock)
+end
+
+-- Says whether the calendar's count can be gone by.
+local function restore(c, saved)
+  local period = c.state
+  if saved == UNAVAILABLE or period.server == server() then return true end
+  if saved == NOT_LOOKED_UP then return false end
+  period.server, c.is_changed = server(), true
+  tallies[c.key] = select(3, calendar.take(period, period.ends == c.unit and max(0, saved - period.used) or 0))
+  return true
+end
+
+local function judge(c, id)
+  local room, extras = c.size - c.cost, c.extras
+  if room < 0 then return NEVER, 0 end
+  now = c.at
+  local least = now - clock + c.kind.wait(c.state, room, c.step, c.unit)
+  if not extras then return least > c.delay and WAITS or PASSES, least end
+  if extras.banned > clock or least > c.delay then return WAITS, max(least, extras.banned - clock) end
+  local held = c.algorithm == slots and held_before(extras, id) or extras.held
+  local wait = now - clock + c.kind.wait(c.state, max(0, room - held), c.step, c.unit)
+  local is_full = #extras.holds >= MAX_HOLDS * HOLD_BYTES
+  if held > room or wait > c.delay or is_full then return HELD, max(wait, 1) end
+  return PASSES, wait
+end
+
+local function ban(c, least)
+  local extras = extras_for(c)
+  if extras.banned <= clock then extras.banned = clock + c.ban end
+  c.status, c.wait = WAITS, max(least, extras.banned - clock)
+end
+
+local function take(c, id, is_admitted, turn)
+  if c.status == PASSES then
+    if not is_admitted then return end
+    if c.settles then return put_hold(extras_for(c), id, c.cost, clock + turn + HOLD_TERM) end
+    if c.wait < turn then return put_hold(extras_for(c), id, c.cost, clock + turn) end
+    if c.wait > 0 and c.cost > 0 then
+      extras_for(c).turn = clock + c.wait
+      load(c, clock + c.wait)
+    end
+    spend(c, c.cost)
+  elseif c.status == WAITS and c.ban > 0 then
+    ban(c, c.wait)
+  elseif c.status == HELD and c.algorithm == slots then
+    if c.ban > 0 then return ban(c, 0) end
+    if c.delay > 0 then put_hold(c.extras, id, c.cost, clock + HOLD_TERM) end
   end
 end
 
-for key_index, reset in pairs(resets) do
-  -- The spare second covers the gap between this clock and the one that expires keys.
-  redis.call('SET', KEYS[key_index], values[key_index], 'PX', string.format('%d', reset / 1000 + 1000))
+-- Gives what is left, and then the tally's own figures.
+local function usage(c)
+  now = c.at
+  local used, reset, span = c.kind.usage(c.state, c.size, c.step, c.unit)
+  return max(0, c.size - used - (c.extras and c.extras.held or 0)), used, reset + now - clock, span
 end
-if next(resets) then verdicts[#verdicts + 1] = '+' end
+
+local function grant_lease(charges, count, id, lease)
+  for i = 1, count do
+    local c = charges[i]
+    if c.settles or c.status ~= PASSES or c.wait > 0 then return 0 end
+    local spare = max(0, usage(c) - (c.extras and c.extras.held or 0))
+    if c.cost > 0 then lease = min(lease, math.floor(spare / (LEASE_SHARE * c.cost))) end
+  end
+  if lease < MIN_LEASE then return 0 end
+  for i = 1, count do
+    put_hold(extras_for(charges[i]), id, lease * charges[i].cost, clock + LEASE_HOLD_TERM)
+  end
+  return lease
+end
+
+local function apply(c, action, id)
+  if action == SETTLE then
+    if c.extras and remove_hold(c.extras, id) then spend(c, c.cost) end
+  elseif action == RENEW then
+    put_hold(extras_for(c), id, c.algorithm == slots and c.cost or 0, clock + HOLD_TERM)
+  elseif action == DEBT then
+    spend(c, c.algorithm == calendar and c.cost or min(c.cost, (usage(c))))
+  elseif action == RESET then
+    tallies[c.key], c.extras = false, no_extras()
+    extras_of[c.key] = c.extras
+    load(c, clock)
+    if c.algorithm == calendar then restore(c, 0) end
+  end
+end
+
+local requests, offset = ARGV[1], 1
+local verdicts, charges = {}, {}
+while offset <= #requests do
+  local action, count, id, lease
+  action, count, id, lease, offset = read(REQUEST, requests, offset)
+  local is_restored, is_admitted, turn = true, true, 0
+  for i = 1, count do
+    local c = charges[i] or {}
+    charges[i] = c
+    local has_options, algorithm, settles, saved
+    c.key, c.enforced, has_options, algorithm, c.size, c.step, c.unit, c.cost, offset =
+      read(CHARGE, requests, offset)
+    c.ban, c.delay = 0, 0
+    if has_options == 1 then settles, c.ban, c.delay, saved, offset = read(OPTIONS, requests, offset) end
+
+    local override = has_overrides and algorithm < 2 and redis.call('HGET', KEYS[1], KEYS[c.key])
+    if override and select(5, read(OVERRIDE, override)) > clock then
+      algorithm, c.size, c.step, c.unit = read(OVERRIDE, override)
+    end
+    c.algorithm, c.settles = ALGORITHMS[algorithm], settles == 1
+    open(c)
+    if c.algorithm == calendar and not restore(c, saved) then is_restored = false end
+    if action <= LOOK then
+      c.status, c.wait = judge(c, id)
+      if c.enforced == 1 then is_admitted, turn = is_admitted and c.status == PASSES, max(turn, c.wait) end
+    end
+  end
+
+  if action ~= TAKE or not (is_restored and is_admitted) then turn, lease = 0, 0 end
+  for i = 1, is_restored and count or 0 do
+    if action == TAKE then take(charges[i], id, is_admitted, turn) else apply(charges[i], action, id) end
+  end
+  if lease > 0 then lease = grant_lease(charges, count, id, lease) end
+
+  for i = 1, count do
+    local c = charges[i]
+    local extras, remaining, used, reset, span = c.extras, usage(c)
+    if extras then
+      local last_hold = extras.holds ~= '' and extras.latest + span - clock or 0
+      lifetimes[c.key] = max(last_hold + reset, extras.banned - clock)
+    elseif c.is_changed then
+      lifetimes[c.key] = reset
+    end
+    local may_be_saved = c.algorithm == calendar and c.state.ends == c.unit
+    verdicts[#verdicts + 1] = pack(VERDICT, is_restored and c.status or UNRESTORED, c.wait, remaining,
+      reset, c.size, span, turn, lease, may_be_saved and used or -1)
+  end
+end
+
+for key, lifetime in pairs(lifetimes) do
+  local stored = extras_of[key] and wrap(extras_of[key], tallies[key], clock) or tallies[key]
+  if stored then
+    -- The spare second covers the gap between this clock and the one that expires keys.
+    redis.call('SET', KEYS[key], stored, 'PX', string.format('%d', lifetime / 1000 + 1000))
+  else
+    redis.call('DEL', KEYS[key])
+  end
+end
+if next(lifetimes) then verdicts[#verdicts + 1] = '+' end
 return table.concat(verdicts)

@@ -2,10 +2,12 @@
 
 mod activity;
 mod batch;
+mod in_force;
 mod operator;
 mod overrides;
 mod prober;
 mod script;
+mod usage;
 
 use std::{
     sync::Arc,
@@ -13,45 +15,59 @@ use std::{
 };
 
 pub use activity::{KeyTraffic, KnownLimit};
-pub use operator::{Counter, Operator};
-pub use overrides::Override;
+pub use operator::{Operator, Standing, Target};
+pub use overrides::{Allowance, Override};
 pub(crate) use overrides::{OVERRIDES, Overrides};
 pub use prober::Prober;
+pub use usage::PeriodUsage;
 use weir_core::{
     Micros,
-    limits::{Charges, Debt, Verdict},
+    limits::{Charges, Ruling},
 };
 
-use crate::{Background, Name, Redis, Result, stores::slots::Slots};
+use crate::{Background, DurableStore, Name, Redis, Result, stores::slots::Slots};
 use activity::Activity;
 use batch::Batch;
-use script::Purpose;
+use in_force::InForce;
+use usage::Usage;
 
 const PUBLISH_EVERY: Duration = Duration::from_secs(1);
-
-/// The verdicts of one request, one for each of its charges.
-pub type Verdicts = Vec<Option<Verdict>>;
+const PRUNE_EVERY: Duration = Duration::from_secs(60);
 
 pub struct Limiter {
     redis: Redis,
     slots: Slots,
+    overrides: InForce,
     activity: Arc<Activity>,
-    _publisher: Background,
+    usage: Option<Arc<Usage>>,
+    _tasks: Vec<Background>,
 }
 
 impl Limiter {
     pub fn new(redis: Redis) -> Self {
-        let activity = Arc::new(Activity::new(redis.clone()));
-        let published = activity.clone();
-        let publisher = Background::every(PUBLISH_EVERY, "publish the busiest keys", move || {
-            let activity = published.clone();
-            async move { activity.publish().await }
-        });
-        Self { slots: Slots::new(redis.clone()), redis, activity, _publisher: publisher }
+        Self::with_store(redis, None)
     }
 
-    /// Decides each request in turn, on Redis's clock.
-    pub async fn charge(&self, namespace: &Name, requests: Vec<Charges>) -> Vec<Result<Verdicts>> {
+    /// With a store, the usage of calendar quotas is saved there, and restored when Redis loses it.
+    pub fn with_store(redis: Redis, store: Option<DurableStore>) -> Self {
+        let (activity, usage) =
+            (Arc::new(Activity::new(redis.clone())), store.map(Usage::new).map(Arc::new));
+        let publish = async |activity: Arc<Activity>| activity.publish().await;
+        let mut tasks =
+            vec![Background::on(&activity, PUBLISH_EVERY, "publish the busiest keys", publish)];
+        if let Some(usage) = &usage {
+            let save = async |usage: Arc<Usage>| usage.save().await;
+            let prune = async |usage: Arc<Usage>| usage.prune().await;
+            tasks.push(Background::on(usage, usage::SAVE_EVERY, "save the usage of quotas", save));
+            tasks.push(Background::on(usage, PRUNE_EVERY, "prune the usage of quotas", prune));
+        }
+        let (slots, overrides) =
+            (Slots::new(redis.clone()), InForce::new(redis.clone(), usage.is_some()));
+        Self { redis, slots, overrides, activity, usage, _tasks: tasks }
+    }
+
+    /// Applies each request in turn, on Redis's clock.
+    pub async fn charge(&self, namespace: &Name, requests: Vec<Charges>) -> Vec<Result<Ruling>> {
         self.charge_and_record(namespace, requests, None).await
     }
 
@@ -62,46 +78,50 @@ impl Limiter {
         namespace: &Name,
         requests: Vec<Charges>,
         deadline: Instant,
-    ) -> Vec<Result<Verdicts>> {
+    ) -> Vec<Result<Ruling>> {
         self.charge_and_record(namespace, requests, Some(deadline)).await
     }
 
-    /// As [`Self::charge`], but on the caller's clock if `at` is given.
+    /// As [`Self::charge`], but on the caller's clock if `at` is given, and with no overrides.
     pub async fn charge_at(
         &self,
         namespace: &Name,
         requests: &[Charges],
         at: Option<Micros>,
-    ) -> Vec<Result<Verdicts>> {
+    ) -> Vec<Result<Ruling>> {
         Batch { at, ..self.batch(namespace, None) }.decide(requests).await
     }
 
-    /// Takes each debt's tokens, or all that are left. The deadline is as in [`Self::charge_by`].
-    pub async fn collect_debts(
-        &self,
-        namespace: &Name,
-        debts: &[Debt],
-        deadline: Instant,
-    ) -> Vec<Result<()>> {
-        let batch = self.batch(namespace, Some(deadline));
-        let debts: Vec<_> = debts.iter().map(|Debt(charge)| vec![charge]).collect();
-        let run = |group| batch.call(group, Purpose::CollectDebt);
-        let replies = self.redis.per_slot(debts, |own| script::shard(own[0]), run).await;
-        replies.into_iter().map(|reply| reply.map(drop)).collect()
+    /// Saves the usage that is not saved yet. Call it before the process ends.
+    pub async fn save_usage(&self) -> Result<()> {
+        match &self.usage {
+            Some(usage) => usage.save().await,
+            None => Ok(()),
+        }
+    }
+
+    /// The namespaces that this replica has lately been asked about.
+    pub fn namespaces(&self) -> Vec<Name> {
+        self.activity.namespaces()
     }
 
     async fn charge_and_record(
         &self,
         namespace: &Name,
-        requests: Vec<Charges>,
+        mut requests: Vec<Charges>,
         deadline: Option<Instant>,
-    ) -> Vec<Result<Verdicts>> {
-        let verdicts = self.batch(namespace, deadline).decide(&requests).await;
-        self.activity.record(namespace, requests, &verdicts);
-        verdicts
+    ) -> Vec<Result<Ruling>> {
+        self.activity.note_limits(namespace, &requests);
+        let overrides = self.overrides.get(namespace, deadline).await;
+        let charges = requests.iter_mut().flat_map(|request| &mut request.charges);
+        charges.for_each(|charge| overrides.apply(namespace, charge));
+        let rulings = self.batch(namespace, deadline).decide(&requests).await;
+        self.activity.count(namespace, requests, &rulings);
+        rulings
     }
 
     fn batch<'b>(&'b self, namespace: &'b Name, deadline: Option<Instant>) -> Batch<'b> {
-        Batch { redis: &self.redis, slots: &self.slots, namespace, at: None, deadline }
+        let (redis, slots, usage) = (&self.redis, &self.slots, self.usage.as_deref());
+        Batch { redis, slots, usage, namespace, at: None, deadline }
     }
 }

@@ -1,27 +1,24 @@
-//! Stores overrides. One list of JSON is the record, and is what Postgres keeps. `charge.lua` reads
-//! packed copies, which in a Cluster lie with their shards.
+//! Stores overrides, as one list of JSON for each namespace. Postgres keeps it too.
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    time::Duration,
-};
+use std::{collections::BTreeMap, fmt};
 
-use futures_util::future::join_all;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
-use weir_core::{Micros, limits::Quota};
+use weir_core::{
+    Micros,
+    limits::{Algorithm, Quota, QuotaError},
+    tags::{is_masked, mask},
+};
 
-use super::script;
 use crate::{
     Name, Redis, Result,
     durable::{Collection, Kind, collection_script},
-    stores::redis::{script, to_json},
+    stores::redis::to_json,
 };
 
-script!(PACKED, "override.lua");
-script!(TIME, "time.lua");
 collection_script!(CHANGE, "override_change.lua");
-collection_script!(LIST, "override_list.lua");
+collection_script!(PRUNE, "override_prune.lua");
+collection_script!(VERSION, "override_version.lua");
 
 pub(crate) static OVERRIDES: Kind = Kind {
     name: "overrides",
@@ -30,115 +27,126 @@ pub(crate) static OVERRIDES: Kind = Kind {
     change: &CHANGE,
 };
 
+/// Another quota for the keys of one limit that have these tags.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Override {
     pub limit: String,
+    /// Some of the limit's `per` tags, with secret values masked.
     pub subject: BTreeMap<String, String>,
-    pub quota: Quota,
+    /// Of its JWT tags. `None` is any.
+    #[serde(default)]
+    pub issuer: Option<String>,
+    pub quota: Allowance,
     pub expires: Micros,
-    /// The counter's.
+    /// Its name in the list. Release 0.1.0 used the counter's key.
     pub(super) key: String,
 }
 
+/// A quota that takes what it does not say from the limit's own.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Allowance {
+    pub algorithm: Option<Algorithm>,
+    /// Zero blocks.
+    pub size: u64,
+    pub rate: Option<u32>,
+    pub period: Option<Micros>,
+}
+
 impl Override {
-    fn packed(&self) -> Vec<u8> {
-        let mut packed = Vec::new();
-        script::pack_quota(&self.quota, &mut packed);
-        packed.extend((self.expires as f64).to_be_bytes());
-        packed
+    /// The latest time that Lua can count to.
+    pub const NEVER: Micros = 1 << 53;
+
+    pub(super) fn is_by_counter(&self) -> bool {
+        self.key.starts_with("weir:")
     }
+
+    pub(super) fn digests(&self) -> impl Iterator<Item = String> {
+        self.subject.values().map(|value| digest(value))
+    }
+}
+
+/// The same for a value and for its mask.
+pub(super) fn digest(shown: &str) -> String {
+    if is_masked(shown) { shown.to_owned() } else { mask(shown.as_bytes()) }
+}
+
+impl Allowance {
+    pub fn applied_to(self, own: Quota) -> Result<Quota, QuotaError> {
+        let period = self.period.unwrap_or(own.period());
+        let size = || u32::try_from(self.size).map_err(|_| QuotaError::TooLarge(u32::MAX.into()));
+        match (own.algorithm(), self.algorithm.unwrap_or(own.algorithm())) {
+            _ if self.size == 0 => Ok(own.blocked()),
+            (Algorithm::Concurrent, _) => Quota::concurrent(self.size),
+            (Algorithm::Calendar(every, zone), _) => Quota::calendar(self.size, every, zone),
+            (_, Algorithm::Window) => Quota::window(size()?, period),
+            _ => Quota::cell(self.rate.unwrap_or(size()?), period, size()?),
+        }
+    }
+}
+
+impl From<Quota> for Allowance {
+    fn from(quota: Quota) -> Self {
+        let (algorithm, size) = (quota.algorithm(), quota.size());
+        match algorithm {
+            Algorithm::Cell | Algorithm::Window if size > 0 => Self {
+                algorithm: Some(algorithm),
+                size,
+                rate: Some(quota.rate()),
+                period: Some(quota.period()),
+            },
+            _ => Self { size, ..Self::default() },
+        }
+    }
+}
+
+impl fmt::Display for Allowance {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let whole = self.period.zip(self.algorithm).map(|(period, _)| Quota::window(1, period));
+        match (whole.map(|any| self.applied_to(any?)), self.rate) {
+            _ if self.size == 0 => f.write_str("blocked"),
+            (Some(Ok(quota)), _) => quota.fmt(f),
+            (_, Some(rate)) => write!(f, "rate {rate}, capacity {}", self.size),
+            (_, None) => write!(f, "max {}", self.size),
+        }
+    }
+}
+
+/// The list, as it was at one moment.
+pub(super) struct Listing {
+    pub version: String,
+    /// Not while Redis may have lost some.
+    pub is_verified: bool,
+    /// On Redis's clock, by which overrides expire.
+    pub time: Micros,
+    /// `None` if the caller had this version. An entry that this release cannot read is left out.
+    pub entries: Option<Vec<Override>>,
 }
 
 #[derive(Clone)]
 pub(crate) struct Overrides {
-    redis: Redis,
-    namespace: Name,
     pub list: Collection,
 }
 
-/// By the counter's key.
-type Packed = BTreeMap<String, Vec<u8>>;
-
 impl Overrides {
-    pub fn new(redis: Redis, namespace: Name) -> Self {
-        Self { list: Collection::new(&OVERRIDES, redis.clone(), &namespace), redis, namespace }
+    pub fn new(redis: Redis, namespace: &Name) -> Self {
+        Self { list: Collection::new(&OVERRIDES, redis, namespace) }
     }
 
-    pub async fn all(&self) -> Result<Vec<Override>> {
-        self.list.sync().await?;
-        Ok(self.listed().await?.1)
+    pub(super) async fn read(&self, known_version: &str) -> Result<Listing> {
+        let (version, is_verified, time, entries): (_, _, _, Option<Vec<Vec<u8>>>) =
+            self.list.read(&VERSION, known_version).await?;
+        let parse =
+            |all: Vec<Vec<u8>>| all.iter().flat_map(|json| serde_json::from_slice(json)).collect();
+        let listing = Listing { version, is_verified, time, entries: entries.map(parse) };
+        if listing.entries.iter().flatten().any(|entry| entry.expires <= listing.time) {
+            self.list.read::<()>(&PRUNE, None::<u8>).await?;
+        }
+        Ok(listing)
     }
 
-    /// On the clock that will judge this counter's override.
-    pub async fn expiry(&self, key: &str, ttl: Duration) -> Result<Micros> {
-        let now: Micros = self.redis.eval(&TIME, &[key], None::<u8>).await?;
-        Ok(now + ttl.as_micros() as Micros)
-    }
-
-    /// `None` removes the counter's override.
+    /// `None` removes the entry.
     pub async fn put(&self, key: &str, value: Option<&Override>) -> Result<()> {
         let change = json!({ "key": key, "value": value.map(to_json) });
-        self.list.change::<()>(&change.to_string()).await?;
-        let packed = value.map(Override::packed).unwrap_or_default();
-        self.redis.eval(&PACKED, &[self.hash_of(key)], (key, packed)).await
-    }
-
-    /// Makes the packed copies agree with the list. Any node may have lost data by itself.
-    pub async fn repair(&self) -> Result<()> {
-        let shards = (0..=u8::MAX).map(Some).chain([None]);
-        let hashes: BTreeSet<_> = shards
-            .map(|shard| script::overrides_key(&self.redis, &self.namespace, shard))
-            .collect();
-        // Read before the list, which `put` writes first, so that no newer copy is undone.
-        let copies = join_all(hashes.iter().map(|hash| self.read_packed(hash))).await;
-        let (is_verified, listed) = self.listed().await?;
-        if !is_verified {
-            return Ok(());
-        }
-        let mut wanted: BTreeMap<String, Packed> = BTreeMap::new();
-        for one in listed {
-            wanted.entry(self.hash_of(&one.key)).or_default().insert(one.key.clone(), one.packed());
-        }
-        let mut result = Ok(());
-        for (hash, found) in hashes.iter().zip(copies) {
-            let wanted = wanted.remove(hash).unwrap_or_default();
-            result = result.and(async { self.repair_hash(hash, &found?, wanted).await }.await);
-        }
-        result
-    }
-
-    async fn repair_hash(&self, hash: &str, found: &Packed, mut wanted: Packed) -> Result<()> {
-        let unlisted = found.keys().filter(|key| !wanted.contains_key(*key));
-        let unlisted: Vec<_> = unlisted.map(String::as_str).collect();
-        // Release 0.1.0 lists an override last, so one that Postgres never knew may be new.
-        if !unlisted.is_empty() {
-            let removed = self.list.saved(unlisted, Vec::new()).await?;
-            wanted.extend(removed.into_iter().map(|(key, _)| (key, Vec::new())));
-        }
-        for (key, packed) in wanted {
-            let current = found.get(&key).cloned().unwrap_or_default();
-            if current != packed {
-                self.redis.eval::<()>(&PACKED, &[hash], (key, packed, current)).await?;
-            }
-        }
-        Ok(())
-    }
-
-    async fn read_packed(&self, hash: &str) -> Result<Packed> {
-        self.redis.run(redis::cmd("HGETALL").arg(hash)).await
-    }
-
-    /// Whether the list is verified, and its entries. One that this release cannot read is left out.
-    async fn listed(&self) -> Result<(bool, Vec<Override>)> {
-        let (is_verified, all): (bool, Vec<String>) = self.list.read(&LIST, None::<u8>).await?;
-        Ok((is_verified, all.iter().flat_map(|json| serde_json::from_str(json)).collect()))
-    }
-
-    /// The hash that holds this counter's packed override.
-    fn hash_of(&self, key: &str) -> String {
-        match key.rsplit_once(':') {
-            Some((shard, _)) if self.redis.is_cluster() => format!("{shard}:overrides"),
-            _ => script::overrides_key(&self.redis, &self.namespace, None),
-        }
+        self.list.change(&change.to_string()).await
     }
 }

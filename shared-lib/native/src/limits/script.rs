@@ -1,23 +1,29 @@
 //! Speaks to `charge.lua`: names its keys, packs its arguments and unpacks its verdicts.
 
-use std::{collections::HashMap, sync::LazyLock};
+use std::{collections::HashMap, ops::Range, sync::LazyLock};
 
 use base64::{Engine, prelude::BASE64_URL_SAFE_NO_PAD};
 use weir_core::{
     Micros,
-    limits::{Algorithm, Charge, Quota, Verdict, Wait},
+    limits::{Action, Algorithm, Charge, Charges, Terms, Verdict, Wait},
 };
 
 use crate::{
-    Name, Redis, Result,
+    Error, Name, Redis, Result,
     stores::{
-        redis::script,
+        redis::Script,
         redis_cluster::{SLOTS, slot_of},
         slots::Access,
     },
 };
 
-script!(CHARGE, "charge.lua");
+static CHARGE: LazyLock<Script> = LazyLock::new(|| {
+    Script::new(concat!(
+        include_str!("tallies.lua"),
+        include_str!("holds.lua"),
+        include_str!("charge.lua")
+    ))
+});
 
 /// For each 256th of the Cluster's slots, the first hash tag of the form `shard.N` that falls in it.
 /// Tags taken at random would load a few nodes unevenly.
@@ -54,36 +60,43 @@ pub fn slot_prefix(redis: &Redis, namespace: &Name, shard: Option<u8>) -> String
     prefix(namespace, shard.filter(|_| redis.is_cluster()))
 }
 
+/// Of the overrides that release 0.1.0 set.
 pub fn overrides_key(redis: &Redis, namespace: &Name, shard: Option<u8>) -> String {
     slot_prefix(redis, namespace, shard) + "overrides"
 }
 
-pub fn pack_quota(quota: &Quota, packed: &mut Vec<u8>) {
-    let terms = quota.terms();
-    packed.push((terms.algorithm == Algorithm::Cell).into());
-    for number in [terms.size, terms.step, terms.unit] {
-        packed.extend((number as f64).to_be_bytes());
-    }
+/// One request's charges in one slot.
+#[derive(Clone)]
+pub struct Part<'r> {
+    pub request: &'r Charges,
+    pub charges: Vec<&'r Charge>,
 }
 
-/// What the script does with a charge that does not fit.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Purpose {
-    /// Refuses it.
-    Decide,
-    /// Takes what is left.
-    CollectDebt,
+/// What Postgres has of a calendar quota's count in this period.
+#[derive(Clone, Copy)]
+pub enum Saved {
+    Used(u64),
+    /// The script applies nothing if it needs to know.
+    NotLookedUp,
+    Unavailable,
 }
 
-/// Decides requests whose charges all share one slot.
-pub async fn charge(
-    redis: &Redis,
-    namespace: &Name,
-    requests: Vec<Vec<&Charge>>,
-    at: Option<Micros>,
-) -> Result<Vec<Vec<Verdict>>> {
-    let call = Call::new(redis.clone(), namespace, &requests, Purpose::Decide);
-    Ok(call.run(at).await?.0)
+/// What the script says of one charge.
+#[derive(Clone, Copy)]
+pub struct Outcome {
+    /// `None` if nothing was applied, for want of what Postgres has.
+    pub verdict: Option<Verdict>,
+    pub turn: Micros,
+    pub lease: u32,
+    /// A calendar quota's count.
+    pub used: Option<u64>,
+}
+
+/// `None` for a limit that does not go by the calendar.
+pub fn period(charge: &Charge, at: Micros) -> Option<Result<Range<Micros>>> {
+    let Algorithm::Calendar(every, zone) = charge.quota.algorithm() else { return None };
+    let unknown = || Error::invalid("the service does not know a quota's time zone; upgrade it");
+    Some(zone.period(every, at).ok_or_else(unknown))
 }
 
 /// One run of the script. It borrows nothing, so it can outlive the batch that made it.
@@ -96,57 +109,101 @@ pub struct Call {
 }
 
 impl Call {
-    /// All of the charges must share one slot.
+    /// All of the charges must share one slot. `at` picks the calendar periods.
     pub fn new(
         redis: Redis,
         namespace: &Name,
-        requests: &[Vec<&Charge>],
-        purpose: Purpose,
-    ) -> Self {
-        const DEBT: u8 = 2;
-        let slot = requests.iter().flatten().next().and_then(|charge| shard(charge));
+        parts: &[Part],
+        at: Micros,
+        saved: impl Fn(&Charge) -> Saved,
+    ) -> Result<Self> {
+        let slot = parts.iter().flat_map(|part| &part.charges).next().and_then(|it| shard(it));
         let mut keys = vec![overrides_key(&redis, namespace, slot)];
-        let mut key_indexes = HashMap::with_capacity(requests.len());
-        let mut packed = Vec::with_capacity(requests.len() * 64);
-        for request in requests {
-            for (index, charge) in request.iter().enumerate() {
+        let mut key_indexes = HashMap::with_capacity(parts.len());
+        let mut packed = Vec::with_capacity(parts.len() * 64);
+        for Part { request, charges } in parts {
+            pack_request(request, charges.len(), &mut packed)?;
+            for charge in charges {
                 let key_index = key_indexes.entry(charge.key).or_insert_with(|| {
                     keys.push(counter_key(namespace, charge));
                     keys.len() as u32
                 });
-                let mode = match purpose {
-                    Purpose::Decide => charge.enforced.into(),
-                    Purpose::CollectDebt => DEBT,
-                };
                 packed.extend(key_index.to_be_bytes());
-                packed.extend([u8::from(index + 1 == request.len()), mode]);
-                pack_quota(&charge.quota, &mut packed);
-                packed.extend(f64::from(charge.cost).to_be_bytes());
+                pack_charge(charge, at, &saved, &mut packed)?;
             }
         }
-        Self { redis, keys, packed, lengths: requests.iter().map(Vec::len).collect() }
+        let lengths = parts.iter().map(|part| part.charges.len()).collect();
+        Ok(Self { redis, keys, packed, lengths })
     }
 
-    pub async fn run(self, at: Option<Micros>) -> Result<(Vec<Vec<Verdict>>, Access)> {
+    pub async fn run(self, at: Option<Micros>) -> Result<(Vec<Vec<Outcome>>, Access)> {
         let reply: Vec<u8> = self.redis.eval(&CHARGE, &self.keys, (self.packed, at)).await?;
         let (numbers, mark) = reply.as_chunks();
         let access = if mark.is_empty() { Access::Read } else { Access::Write };
 
-        let numbers: Vec<f64> = numbers.iter().map(|&n| f64::from_be_bytes(n)).collect();
-        let mut verdicts = numbers.as_chunks().0.iter().map(unpack_verdict);
-        let of_request = |length| verdicts.by_ref().take(length).collect();
+        let mut outcomes =
+            numbers.as_chunks().0.iter().map(|it| unpack(it.map(f64::from_be_bytes)));
+        let of_request = |length| outcomes.by_ref().take(length).collect();
         Ok((self.lengths.into_iter().map(of_request).collect(), access))
     }
 }
 
-fn unpack_verdict(&[wait, remaining, reset, size, span]: &[f64; 5]) -> Verdict {
-    let wait = match wait {
-        0.0 => Wait::None,
-        ..0.0 => Wait::Forever,
-        wait => Wait::For(wait as Micros),
+fn pack_request(request: &Charges, charges: usize, packed: &mut Vec<u8>) -> Result<()> {
+    let (action, lease) = match request.action {
+        Action::Take { lease } => (0, lease),
+        Action::Look => (1, 0),
+        Action::Settle { .. } => (2, 0),
+        Action::Renew => (3, 0),
+        Action::Debt => (4, 0),
+        Action::Reset => (5, 0),
     };
-    let (reset, span) = (reset as Micros, span as Micros);
-    Verdict { wait, remaining: remaining as u32, reset, size: size as u32, span }
+    let charges = u16::try_from(charges).map_err(|_| Error::invalid("too many charges"))?;
+    packed.push(action);
+    packed.extend(charges.to_be_bytes().into_iter().chain(request.id).chain(lease.to_be_bytes()));
+    Ok(())
+}
+
+fn pack_charge(
+    charge: &Charge,
+    at: Micros,
+    saved: impl Fn(&Charge) -> Saved,
+    packed: &mut Vec<u8>,
+) -> Result<()> {
+    let Terms { algorithm, size, step, unit } = charge.quota.terms(at);
+    let period = period(charge, at).transpose()?;
+    let (step, unit) = period.as_ref().map_or((step, unit), |period| (period.start, period.end));
+    let has_options = charge.settles || charge.ban > 0 || charge.delay > 0 || period.is_some();
+    let algorithm = match algorithm {
+        Algorithm::Window => 0,
+        Algorithm::Cell => 1,
+        Algorithm::Concurrent => 2,
+        Algorithm::Calendar(..) => 3,
+    };
+    let doubles = |number: u64| (number as f64).to_be_bytes();
+    packed.extend([charge.enforced.into(), has_options.into(), algorithm]);
+    packed.extend_from_slice([size, step, unit, charge.cost.into()].map(doubles).as_flattened());
+    if has_options {
+        let saved = match period.map(|_| saved(charge)) {
+            Some(Saved::Used(used)) => used as f64,
+            Some(Saved::Unavailable) | None => -1.0,
+            Some(Saved::NotLookedUp) => -2.0,
+        };
+        packed.push(charge.settles.into());
+        packed.extend(
+            [doubles(charge.ban), doubles(charge.delay), saved.to_be_bytes()].as_flattened(),
+        );
+    }
+    Ok(())
+}
+
+fn unpack(numbers: [f64; 9]) -> Outcome {
+    let [status, wait, remaining, reset, size, span, turn, lease, used] =
+        numbers.map(|it| it as u64);
+    let wait = [Wait::None, Wait::For(wait), Wait::Forever, Wait::Held(wait)]
+        .get(status as usize)
+        .copied();
+    let verdict = wait.map(|wait| Verdict { wait, remaining, reset, size, span });
+    Outcome { verdict, turn, lease: lease as u32, used: (numbers[8] >= 0.0).then_some(used) }
 }
 
 #[cfg(test)]

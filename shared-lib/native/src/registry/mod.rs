@@ -3,6 +3,7 @@
 mod change;
 mod events;
 mod import;
+mod presence;
 
 use std::collections::{BTreeMap, HashMap};
 
@@ -88,8 +89,7 @@ impl Registry {
 
     /// As [`Self::find`], but a query that cannot be answered fails no other.
     pub async fn find_each(&self, queries: &[Find]) -> Vec<Result<Option<Entry>>> {
-        let by = |find: &Find| if matches!(find, Find::Client(_)) { "client" } else { "device" };
-        let pairs: Vec<_> = queries.iter().map(|find| (by(find), find.id())).collect();
+        let pairs: Vec<_> = queries.iter().map(|find| (kind_of(find), find.id())).collect();
         let found = match self.devices.read::<(bool, Vec<Found>)>(&FIND, pairs).await {
             Ok((false, found)) if self.devices.store.is_some() => self.verify(queries, found).await,
             Ok((_, found)) => found.into_iter().map(Ok).collect(),
@@ -151,6 +151,10 @@ impl Registry {
     fn key(&self, name: &str) -> String {
         DEVICES.key(&self.namespace, name)
     }
+}
+
+fn kind_of(find: &Find) -> &'static str {
+    if matches!(find, Find::Client(_)) { "client" } else { "device" }
 }
 
 fn script_argument(changes: &[Change]) -> String {

@@ -11,8 +11,11 @@ pub const LEDGER: &[Migration] = &[
     ("ledger-1", include_str!("migrations/ledger-1.sql")),
     ("ledger-2", include_str!("migrations/ledger-2.sql")),
 ];
-/// For the registry and overrides, also in `--postgres`.
-pub const RECORDS: &[Migration] = &[("records-1", include_str!("migrations/records-1.sql"))];
+/// For the registry, overrides and calendar quotas, also in `--postgres`.
+pub const RECORDS: &[Migration] = &[
+    ("records-1", include_str!("migrations/records-1.sql")),
+    ("usage-1", include_str!("migrations/usage-1.sql")),
+];
 /// For each database that holds a guarded table.
 pub const FEED: &[Migration] = &[
     ("feed-1", include_str!("migrations/feed-1.sql")),

@@ -8,7 +8,7 @@ use weir::{
 };
 use weir_core::{
     SECOND,
-    limits::{Charge, Charges, Quota, Shard},
+    limits::{Charge, Charges, Quota, Ruling, Shard},
     outage::Probe,
 };
 use weir_tests::{Redis, eventually, free_address, sleep_ms};
@@ -18,7 +18,7 @@ use crate::{idempotency::ledger::claim, limits::charge};
 
 /// One shard on each node. The wide limits of the namespace `b` are on the first.
 const PLACES: [u8; 3] = [40, 128, 220];
-const SIZE: u32 = 10_000;
+const SIZE: u64 = 10_000;
 
 async fn three_primaries() -> (Vec<Redis>, String) {
     let mut nodes: Vec<Redis> = Vec::new();
@@ -47,22 +47,22 @@ async fn three_primaries() -> (Vec<Redis>, String) {
 
 /// A request for each shard, which is also charged to a wide limit. Each gives its shard's
 /// remaining tokens, or an error.
-async fn batch(limiter: &Limiter, timeout: Duration) -> Vec<Result<u32, String>> {
-    let quota = Quota::window(SIZE, 3600 * SECOND).unwrap();
+async fn batch(limiter: &Limiter, timeout: Duration) -> Vec<Result<u64, String>> {
+    let quota = Quota::window(SIZE as u32, 3600 * SECOND).unwrap();
     let requests = PLACES.map(|place| {
         let shard = Some(Shard { by: "device".to_owned(), count: 3.try_into().unwrap(), place });
-        Charges(vec![Charge { shard, ..charge(place.into(), quota, 1) }, charge(0, quota, 1)])
+        Charges::take(vec![Charge { shard, ..charge(place.into(), quota, 1) }, charge(0, quota, 1)])
     });
     let (namespace, deadline) = ("b".parse().unwrap(), Instant::now() + timeout);
     let replies = limiter.charge_by(&namespace, requests.into(), deadline).await;
-    let remaining = |verdicts: weir::limits::Verdicts| {
+    let remaining = |Ruling { verdicts, .. }| {
         assert!(verdicts[1].is_some());
         verdicts[0].unwrap().remaining
     };
     replies.into_iter().map(|reply| reply.map(remaining).map_err(|e| e.to_string())).collect()
 }
 
-fn only_the_last_fails(replies: &[Result<u32, String>], cause: &str) {
+fn only_the_last_fails(replies: &[Result<u64, String>], cause: &str) {
     let as_expected = matches!(replies, [Ok(_), Ok(_), Err(error)] if error.contains(cause));
     assert!(as_expected, "{replies:?}");
 }

@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 
-use weir_core::config::{OnMissing, Policy};
+use weir_core::config::{OnMissing, Policy, Protocol};
 
 use super::{
     detach,
@@ -14,41 +14,35 @@ use super::{
         Report,
     },
     routes,
+    search::has_field,
 };
 use crate::envoy::{
     any::{Any, StringValue},
+    connection_manager::ConnectionManager,
     duration::Seconds,
-    http_filters::{JwtAuthentication, Rbac},
-    wasm::{FailurePolicy, PluginConfig, Wasm},
+    http_filters::{HttpFilter, JwtAuthentication, Rbac},
+    network_filters::{NetworkRbac, TcpProxy},
+    wasm::{FailurePolicy, NetworkWasm, PluginConfig, Wasm},
 };
 
 /// Returns the filter JSON of each filter that it found.
 pub fn check_all(proxy: &Proxy, report: &mut Report) -> Vec<Policy> {
     let mut configs = Vec::new();
-    let undelivered = Any::default();
     for manager in proxy.connection_managers() {
-        let filters = &manager.http_filters;
-        let chain: Vec<_> = filters
-            .iter()
-            .map(|filter| proxy.typed_config(filter).unwrap_or(&undelivered))
-            .collect();
-        for (index, filter) in filters.iter().enumerate() {
-            let (name, rbac) = (&filter.name, chain[index].unpack::<Rbac>());
-            if rbac.is_some_and(|rbac| rbac.rules_stat_prefix == "wasm-default-deny") {
-                let finding = format!(
-                    "{name}: Istio could not fetch the module, and denies every request; check its \
-                     URL and sha256, and the log of istio-proxy"
-                );
-                report.add(Problem, "module", finding);
-            }
-            let Some((plugin, config)) = as_weir(chain[index]) else { continue };
-            let (before, after) = (&chain[..index], &chain[index + 1..]);
-            report.add(Level::Ok, "filter", format!("{name}: namespace {}", config.namespace));
-            let (manager, plugin) = (&manager, &plugin);
-            InstalledFilter { proxy, manager, before, after, plugin, config: &config }
-                .check(name, report);
-            configs.push(config);
-        }
+        configs.extend(check_chain(
+            proxy,
+            Some(&manager),
+            manager.http_filters.iter().collect(),
+            report,
+        ));
+    }
+    for chain in proxy.filter_chains() {
+        configs.extend(check_chain(
+            proxy,
+            None,
+            chain.filters.iter().map(|it| &it.0).collect(),
+            report,
+        ));
     }
     if configs.is_empty() {
         report.add(
@@ -64,9 +58,54 @@ pub fn check_all(proxy: &Proxy, report: &mut Report) -> Vec<Policy> {
     configs
 }
 
+/// With no `manager`, they are network filters.
+fn check_chain(
+    proxy: &Proxy,
+    manager: Option<&ConnectionManager>,
+    filters: Vec<&HttpFilter>,
+    report: &mut Report,
+) -> Vec<Policy> {
+    let (undelivered, mut configs) = (Any::default(), Vec::new());
+    let chain =
+        Vec::from_iter(filters.iter().map(|it| proxy.typed_config(it).unwrap_or(&undelivered)));
+    for (index, HttpFilter { name, .. }) in filters.iter().enumerate() {
+        let prefix = chain[index].unpack::<Rbac>().map(|rbac| rbac.rules_stat_prefix);
+        let prefix = prefix.or(chain[index].unpack::<NetworkRbac>().map(|rbac| rbac.stat_prefix));
+        if prefix.as_deref() == Some("wasm-default-deny") {
+            let finding = format!(
+                "{name}: Istio could not fetch the module, and denies every request; check its URL \
+                 and sha256, and the log of istio-proxy"
+            );
+            report.add(Problem, "module", finding);
+        }
+        let Some((plugin, config)) = as_weir(chain[index]) else { continue };
+        let (before, after) = (&chain[..index], &chain[index + 1..]);
+        let kind = if manager.is_some() { "" } else { ", for MQTT" };
+        report.add(Level::Ok, "filter", format!("{name}: namespace {}{kind}", config.namespace));
+        let (none, plugin) = (ConnectionManager::default(), &plugin);
+        let filter = InstalledFilter {
+            proxy,
+            manager: manager.unwrap_or(&none),
+            before,
+            after,
+            plugin,
+            config: &config,
+        };
+        let faults = if manager.is_some() { filter.check_http() } else { filter.check_network() };
+        for (check, (level, finding)) in
+            faults.into_iter().filter_map(|(check, it)| Some((check, it?)))
+        {
+            report.add(level, check, format!("{name}: {finding}"));
+        }
+        configs.push(config);
+    }
+    configs
+}
+
 /// A Wasm filter is taken for Weir if its configuration is a valid filter JSON.
 fn as_weir(filter: &Any) -> Option<(PluginConfig, Policy)> {
-    let plugin = filter.unpack::<Wasm>()?.config;
+    let plugin = filter.unpack::<Wasm>().map(|it| it.config);
+    let plugin = plugin.or_else(|| Some(filter.unpack::<NetworkWasm>()?.config))?;
     let json = plugin.configuration.unpack::<StringValue>()?.value;
     Some((plugin, Policy::compile(json.as_bytes()).ok()?))
 }
@@ -85,8 +124,21 @@ fn check_callouts(proxy: &Proxy, report: &mut Report) {
 }
 
 impl InstalledFilter<'_> {
-    fn check(&self, name: &str, report: &mut Report) {
-        for (check, fault) in [
+    fn check_network(&self) -> Vec<(&'static str, Fault)> {
+        vec![
+            ("protocol", self.protocol(Protocol::Mqtt)),
+            ("failure_policy", self.failure_policy()),
+            ("service", self.service()),
+            ("ejection", self.ejection()),
+            ("token", self.token()),
+            ("tcp_proxy", self.tcp_proxy()),
+        ]
+    }
+
+    fn check_http(&self) -> Vec<(&'static str, Fault)> {
+        vec![
+            ("protocol", self.protocol(Protocol::Http)),
+            ("websocket", self.websocket()),
             ("flag", self.flag()),
             ("failure_policy", self.failure_policy()),
             ("service", self.service()),
@@ -102,11 +154,33 @@ impl InstalledFilter<'_> {
             ("credential", self.credential()),
             ("authz", self.authz()),
             ("address", self.address()),
-        ] {
-            if let Some((level, finding)) = fault {
-                report.add(level, check, format!("{name}: {finding}"));
+        ]
+    }
+
+    fn protocol(&self, expected: Protocol) -> Fault {
+        let finding = match expected {
+            Protocol::Http => {
+                "an HTTP filter has `\"protocol\": \"mqtt\"`, so it refuses every request"
             }
-        }
+            Protocol::Mqtt => {
+                "a network filter lacks `\"protocol\": \"mqtt\"`, so it closes every connection"
+            }
+        };
+        (self.config.protocol != expected).then(|| (Problem, finding.into()))
+    }
+
+    fn tcp_proxy(&self) -> Fault {
+        let finding = "no `tcp_proxy` follows it; put Weir just before that filter";
+        (!self.after.iter().any(|it| it.is::<TcpProxy>())).then(|| (Problem, finding.into()))
+    }
+
+    fn websocket(&self) -> Fault {
+        let limits = ["request_body_buffer_limit", "per_request_buffer_limit_bytes"];
+        let has_room = limits.iter().any(|name| has_field(self.routes_json(), name));
+        let finding = "no route has `request_body_buffer_limit`, so a WebSocket is reset if over 1 MB \
+                       of MQTT arrives while a packet waits for its verdict; set it to 33554432";
+        let is_needed = self.config.protocol == Protocol::Http && self.config.reads_mqtt();
+        (is_needed && !has_room).then(|| (Warning, finding.into()))
     }
 
     fn flag(&self) -> Fault {

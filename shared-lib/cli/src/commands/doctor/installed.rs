@@ -10,6 +10,7 @@ use crate::envoy::{
 
 pub struct InstalledFilter<'p> {
     pub proxy: &'p Proxy,
+    /// Empty for a network filter.
     pub manager: &'p ConnectionManager,
     /// The `typed_config` of the other filters.
     pub before: &'p [&'p Any],

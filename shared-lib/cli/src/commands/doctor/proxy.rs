@@ -14,7 +14,7 @@ use crate::envoy::{
     cluster::Cluster,
     connection_manager::ConnectionManager,
     http_filters::HttpFilter,
-    listener::Listener,
+    listener::{FilterChain, Listener},
     route::RouteConfiguration,
     with_json::WithJson,
 };
@@ -55,7 +55,11 @@ impl Proxy {
         self.config.listeners().flat_map(|listener| listener.connection_managers())
     }
 
-    /// An HTTP filter's `typed_config`, whether it is inline or was delivered separately.
+    pub fn filter_chains(&self) -> impl Iterator<Item = &FilterChain> {
+        self.config.listeners().flat_map(|listener| listener.chains())
+    }
+
+    /// A filter's `typed_config`, whether it is inline or was delivered separately.
     pub fn typed_config<'p>(&'p self, filter: &'p HttpFilter) -> Option<&'p Any> {
         if filter.config_discovery.is_none() {
             return filter.typed_config.as_ref();

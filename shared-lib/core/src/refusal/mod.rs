@@ -1,6 +1,9 @@
 //! Every answer that Weir gives in the application's place, as HTTP and as gRPC.
 
+pub(crate) mod template;
+
 use serde::Serialize;
+use strum::VariantArray;
 
 use crate::{
     Micros, SECOND,
@@ -8,7 +11,7 @@ use crate::{
     http::{Answer, Headers, grpc},
 };
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, VariantArray)]
 pub enum Reason {
     LimitExceeded,
     CostTooHigh,
@@ -60,6 +63,10 @@ impl Reason {
         self.facts().0
     }
 
+    pub fn is_name(name: &str) -> bool {
+        Self::VARIANTS.iter().any(|reason| reason.name() == name)
+    }
+
     pub fn because(self, detail: impl Into<String>) -> Refusal {
         let retry = matches!(self, Self::StillRunning | Self::Overloaded | Self::Unavailable);
         Refusal {
@@ -104,6 +111,10 @@ struct Problem<'a> {
 }
 
 impl Refusal {
+    fn retry_seconds(&self) -> Option<u64> {
+        self.retry_after.map(|wait| wait.div_ceil(SECOND).max(1))
+    }
+
     pub fn answer(&self, as_grpc: bool) -> Answer {
         let (name, status, code, title) = self.reason.facts();
         let mut answer = if as_grpc {
@@ -120,8 +131,8 @@ impl Refusal {
             let headers = Headers::from_iter([("content-type", "application/problem+json")]);
             Answer::new(status, headers, serde_json::to_vec(&problem).unwrap_or_default())
         };
-        if let Some(wait) = self.retry_after {
-            answer.headers.add("retry-after", wait.div_ceil(SECOND).max(1).to_string());
+        if let Some(seconds) = self.retry_seconds() {
+            answer.headers.add("retry-after", seconds.to_string());
         }
         if status == 429 {
             // Without it, a calling Envoy that retries on 429 would retry without waiting.

@@ -1,0 +1,104 @@
+//! Closes a connection, and says why.
+
+use std::time::Duration;
+
+use strum::IntoStaticStr;
+use weir_core::{
+    mqtt::{Handshake, Malformed},
+    refusal::{Reason, Refusal},
+};
+
+use crate::{
+    flow::guards::Guards,
+    runtime::Outcome,
+    stream::{Connection, Interruption},
+};
+
+pub const RULE: &str = "connections";
+/// Otherwise the client would send the publishes that were admitted again.
+const WAIT_FOR_ACKS: Duration = Duration::from_secs(1);
+/// A close in the callback that wrote something loses it.
+const LINGER: Duration = Duration::from_millis(10);
+
+#[derive(Clone, Copy, IntoStaticStr)]
+#[strum(serialize_all = "snake_case")]
+pub enum ConnectionOutcome {
+    Accepted,
+    /// By the broker.
+    Rejected,
+    NotMqtt,
+    Malformed,
+    ConnectTimeout,
+    Flooding,
+    WrongFilter,
+    #[strum(transparent)]
+    Refused(Reason),
+}
+
+impl Outcome for ConnectionOutcome {
+    const FAMILY: &str = "mqtt";
+}
+
+pub enum Ending {
+    Interrupted(Interruption),
+    Rejected,
+    ConnectTimeout,
+    /// A packet that the protocol has no way to refuse.
+    Refused(Reason),
+}
+
+impl From<Interruption> for Ending {
+    fn from(interruption: Interruption) -> Self {
+        Self::Interrupted(interruption)
+    }
+}
+
+impl From<Malformed> for Ending {
+    fn from(error: Malformed) -> Self {
+        Self::Interrupted(error.into())
+    }
+}
+
+impl From<Refusal> for Ending {
+    fn from(refusal: Refusal) -> Self {
+        Self::Refused(refusal.reason)
+    }
+}
+
+pub async fn close(guards: &Guards, connection: &Connection, ending: Ending) {
+    let (outcome, fault): (_, Option<&dyn std::fmt::Display>) = match &ending {
+        Ending::Interrupted(Interruption::Closed) => return,
+        Ending::Interrupted(Interruption::BrokerClosed | Interruption::Failed) => (None, None),
+        Ending::Interrupted(Interruption::Malformed(error @ Malformed::NotMqtt)) => {
+            (Some(ConnectionOutcome::NotMqtt), Some(error))
+        }
+        Ending::Interrupted(Interruption::Malformed(error)) => {
+            (Some(ConnectionOutcome::Malformed), Some(error))
+        }
+        Ending::Interrupted(Interruption::Flooding) => {
+            (Some(ConnectionOutcome::Flooding), Some(&"too much of what it sent is waiting"))
+        }
+        Ending::ConnectTimeout => (
+            Some(ConnectionOutcome::ConnectTimeout),
+            Some(&"the broker had not accepted it by `mqtt.connect_timeout`"),
+        ),
+        Ending::Rejected => (Some(ConnectionOutcome::Rejected), None),
+        Ending::Refused(reason) => (Some(ConnectionOutcome::Refused(*reason)), None),
+    };
+    let (runtime, verdict) = (&guards.runtime, outcome.map_or("forwarded", Into::into));
+    outcome.inspect(|&outcome| runtime.metrics.count(RULE, outcome));
+    fault.inspect(|fault| {
+        runtime.warn(verdict, format_args!("closing an MQTT connection: {fault}"));
+    });
+    connection.http().inspect(|http| http.set_property("weir.verdict", verdict));
+
+    let is_accepted = connection.session().handshake() == Handshake::Accepted;
+    if is_accepted && outcome.is_some() {
+        connection.flush_last().await;
+        let acknowledged =
+            connection.until_broker(|session| session.is_acknowledged().then_some(()));
+        runtime.timers.timeout(WAIT_FOR_ACKS, acknowledged).await.ok();
+    }
+    runtime.timers.sleep(LINGER).await;
+    connection.close().await;
+}

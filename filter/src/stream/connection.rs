@@ -1,0 +1,368 @@
+//! One MQTT connection's bytes, on their way through Envoy's buffers.
+//!
+//! Envoy sends on all of the client's buffer or none of it. So that buffer is read, and is then
+//! replaced with what has been admitted. Bytes that are not needed yet stay unread, which holds the
+//! client back. The broker's bytes cannot be held, and are rewritten as they pass.
+
+use std::{
+    cell::{RefCell, RefMut},
+    convert::Infallible,
+    future::poll_fn,
+    rc::Rc,
+    task::{Poll, Waker},
+};
+
+use serde_json::Value;
+use weir_core::{
+    config::ConnectionFact,
+    mqtt::{Link, Malformed, Packet, Session},
+    tags::{Proxy, metadata},
+};
+
+use super::event::{Event, Flow};
+use crate::{
+    host::{
+        abi::{ContextId, Side, Transport},
+        http::Http,
+        pipe::Pipe,
+        undocumented,
+    },
+    runtime::{Budget, Need, Reservation},
+};
+
+/// What one connection may hold of packets that wait, of aliases and of refusals.
+const MAX_HELD_BYTES: usize = 4 << 20;
+/// Less than this is not worth counting against the budget of all connections.
+const UNCOUNTED_BYTES: usize = 16 << 10;
+
+/// Why a connection gives no more packets.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Interruption {
+    /// Envoy no longer has it.
+    Closed,
+    BrokerClosed,
+    Malformed(Malformed),
+    Flooding,
+    /// Envoy refused a call.
+    Failed,
+}
+
+impl From<Malformed> for Interruption {
+    fn from(error: Malformed) -> Self {
+        Self::Malformed(error)
+    }
+}
+
+/// Whether Envoy's buffer of the client's bytes can be read and replaced now.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Access {
+    None,
+    InCallback,
+    Paused,
+}
+
+struct State {
+    id: ContextId,
+    transport: Transport,
+    link: Link,
+    access: Access,
+    /// How many bytes Envoy's buffer holds, and how many of those have been read.
+    buffered: usize,
+    read: usize,
+    /// The client has written since the last flush.
+    is_unflushed: bool,
+    /// See `Gate::Resumed`.
+    must_pause: bool,
+    client_has_ended: bool,
+    interruption: Option<Interruption>,
+    reservation: Reservation,
+    /// The task, if it waits for something that the broker may send.
+    waker: Option<Waker>,
+    watches_broker: bool,
+}
+
+#[derive(Clone)]
+pub struct Connection(Rc<RefCell<State>>);
+
+impl Connection {
+    pub fn new(id: ContextId, transport: Transport, link: Link, budget: &Budget) -> Self {
+        let state = State {
+            id,
+            transport,
+            link,
+            access: Access::None,
+            buffered: 0,
+            read: 0,
+            is_unflushed: false,
+            must_pause: false,
+            client_has_ended: false,
+            interruption: None,
+            reservation: budget.reservation(id.into(), Need::New),
+            waker: None,
+            watches_broker: false,
+        };
+        Self(Rc::new(state.into()))
+    }
+
+    /// `Side::Request` is the client's.
+    pub fn on_event(&self, side: Side, event: Event, poll_task: impl FnOnce()) -> Flow {
+        let mut state = self.0.borrow_mut();
+        match (side, event) {
+            (Side::Request, Event::Body { buffered, end }) => {
+                let is_plain = !state.is_unflushed && !state.must_pause && !end;
+                if (is_plain || state.link.is_mqtt() == Some(false)) && state.link.skip(buffered) {
+                    state.access = Access::None;
+                    return Flow::Continue;
+                }
+                (state.buffered, state.access, state.is_unflushed) =
+                    (buffered, Access::InCallback, true);
+                state.client_has_ended |= end;
+            }
+            (Side::Response, Event::Body { buffered, end }) => {
+                state.relay_from_broker(buffered, end);
+                return Flow::Continue;
+            }
+            (_, Event::Closed) => {
+                (state.interruption, state.access) = (Some(Interruption::Closed), Access::None);
+            }
+            // Trailers would send on what is held.
+            (Side::Request, _) => return Flow::Pause,
+            (Side::Response, _) => return Flow::Continue,
+        }
+        drop(state);
+        poll_task();
+        let mut state = self.0.borrow_mut();
+        if state.access == Access::None {
+            return Flow::Continue;
+        }
+        state.access = Access::Paused;
+        Flow::Pause
+    }
+
+    /// How much it holds in the filter's own memory.
+    pub fn held_bytes(&self) -> usize {
+        self.0.borrow().link.heap_bytes()
+    }
+
+    pub fn session(&self) -> RefMut<'_, Session> {
+        RefMut::map(self.0.borrow_mut(), |state| &mut state.link.session)
+    }
+
+    /// Whether the next flush must be the last, because it takes the client's end of stream along.
+    pub fn is_ending(&self) -> bool {
+        self.0.borrow().is_ending()
+    }
+
+    /// Waits until a WebSocket has shown whether it carries MQTT. Any other then passes by itself.
+    pub async fn is_mqtt(&self) -> Result<bool, Interruption> {
+        self.until(false, |state, waker| {
+            state.read_on()?;
+            if state.link.is_mqtt() != Some(true) {
+                state.flush_all(waker)?;
+            }
+            Ok(state.link.is_mqtt())
+        })
+        .await
+    }
+
+    /// Waits for the head of a packet, which must then be admitted or refused. Once there is none
+    /// left, what was admitted is sent on.
+    pub async fn next_packet(&self) -> Result<Packet, Interruption> {
+        self.until(false, |state, waker| {
+            // With no way to send it on, an admitted packet could be saved up for a burst.
+            while state.access != Access::None {
+                if let Some(packet) = state.link.session.next_packet()? {
+                    return Ok(Some(packet));
+                } else if !state.read_on()? {
+                    state.flush_all(waker)?;
+                    break;
+                }
+            }
+            Ok(None)
+        })
+        .await
+    }
+
+    /// Sends on what has been admitted, although a packet still waits. It does nothing if the rest
+    /// could then never follow.
+    pub async fn flush_early(&self) -> Result<(), Interruption> {
+        self.flush_from_root(|state| state.read_on().map(|_| !state.is_ending())).await
+    }
+
+    /// Sends on what has been admitted, as the last thing that the broker gets.
+    pub async fn flush_last(&self) {
+        // That is still right after bad input, which is what interrupts most connections.
+        self.0
+            .borrow_mut()
+            .interruption
+            .take_if(|it| !matches!(it, Interruption::Closed | Interruption::Failed));
+        self.flush_from_root(|_| Ok(true)).await.ok();
+    }
+
+    /// The return from a callback would leave no way to send the rest.
+    async fn flush_from_root(
+        &self,
+        is_wanted: impl Fn(&mut State) -> Result<bool, Interruption>,
+    ) -> Result<(), Interruption> {
+        self.until(false, |state, waker| match state.access {
+            _ if !state.link.session.has_output() => Ok(Some(())),
+            Access::InCallback => {
+                waker.wake_by_ref();
+                Ok(None)
+            }
+            Access::Paused => {
+                if is_wanted(state)? {
+                    state.flush().map(Some)
+                } else {
+                    Ok(Some(()))
+                }
+            }
+            Access::None => Ok(Some(())),
+        })
+        .await
+    }
+
+    pub async fn interrupted(&self) -> Result<Infallible, Interruption> {
+        self.until(false, |_, _| Ok(None)).await
+    }
+
+    /// Waits for something that the broker's packets decide, which may be the last that it sends.
+    pub async fn until_broker<T>(
+        &self,
+        check: impl Fn(&Session) -> Option<T>,
+    ) -> Result<T, Interruption> {
+        let found = self.until(true, |state, _| Ok(check(&state.link.session))).await;
+        self.0.borrow_mut().watches_broker = false;
+        found.or_else(|interruption| check(&self.session()).ok_or(interruption))
+    }
+
+    /// Waits for the root context, because a close in a callback loses what that has written.
+    pub async fn close(&self) {
+        poll_fn(|task| match self.0.borrow().access {
+            Access::InCallback => {
+                task.waker().wake_by_ref();
+                Poll::Pending
+            }
+            Access::None | Access::Paused => Poll::Ready(()),
+        })
+        .await;
+        self.0.borrow().pipe().iter().for_each(Pipe::close);
+    }
+
+    /// For an upgrade that was refused. The response passes as it is, and nothing of the client's.
+    pub fn abandon(&self) {
+        let mut state = self.0.borrow_mut();
+        state.interruption = Some(Interruption::Closed);
+        state.waker.iter().for_each(Waker::wake_by_ref);
+    }
+
+    /// For its properties. `None` once it is closed.
+    pub fn http(&self) -> Option<Http> {
+        let state = self.0.borrow();
+        Http::of(Some(state.id).filter(|_| state.interruption != Some(Interruption::Closed))?)
+    }
+
+    async fn until<T>(
+        &self,
+        watches_broker: bool,
+        mut check: impl FnMut(&mut State, &Waker) -> Result<Option<T>, Interruption>,
+    ) -> Result<T, Interruption> {
+        poll_fn(|task| {
+            let state = &mut *self.0.borrow_mut();
+            state.waker.get_or_insert_with(|| task.waker().clone());
+            state.watches_broker |= watches_broker;
+            let found = state.interruption.map_or_else(|| check(state, task.waker()), Err);
+            found.transpose().map_or(Poll::Pending, Poll::Ready)
+        })
+        .await
+    }
+}
+
+impl State {
+    fn pipe(&self) -> Result<Pipe, Interruption> {
+        let is_open = self.interruption != Some(Interruption::Closed);
+        is_open.then(|| Pipe::of(self.id, self.transport)).flatten().ok_or(Interruption::Closed)
+    }
+
+    fn is_ending(&self) -> bool {
+        self.client_has_ended || self.link.has_closed()
+    }
+
+    /// Reads what is new in Envoy's buffer, and says whether there was any.
+    fn read_on(&mut self) -> Result<bool, Interruption> {
+        if self.access == Access::None || self.read == self.buffered {
+            return Ok(false);
+        }
+        let bytes = self.pipe()?.read(Side::Request, self.read, self.buffered - self.read);
+        self.read = self.buffered;
+        self.link.receive(bytes.ok_or(Interruption::Failed)?)?;
+        self.count_memory().map(|()| true)
+    }
+
+    fn count_memory(&mut self) -> Result<(), Interruption> {
+        let bytes = self.link.heap_bytes();
+        self.reservation.clear();
+        let fits =
+            bytes <= UNCOUNTED_BYTES || bytes <= MAX_HELD_BYTES && self.reservation.grow(bytes);
+        fits.then_some(()).ok_or(Interruption::Flooding)
+    }
+
+    /// For when no packet waits.
+    fn flush_all(&mut self, waker: &Waker) -> Result<(), Interruption> {
+        match self.access {
+            Access::InCallback if self.must_pause => waker.wake_by_ref(),
+            Access::InCallback | Access::Paused if self.is_unflushed => {
+                self.flush()?;
+                self.is_unflushed = false;
+            }
+            _ => {}
+        }
+        Ok(())
+    }
+
+    fn flush(&mut self) -> Result<(), Interruption> {
+        let pipe = self.pipe()?;
+        pipe.write(Side::Request, &self.link.take_output()).ok_or(Interruption::Failed)?;
+        (self.buffered, self.read) = (0, 0);
+        if self.access == Access::Paused {
+            pipe.resume().ok_or(Interruption::Failed)?;
+        }
+        // Only a network filter that has paused keeps its buffer.
+        if self.access == Access::InCallback || self.transport == Transport::Http {
+            let is_old =
+                || Http::of(self.id).is_none_or(|it| undocumented::loses_chunk_after_resume(&it));
+            self.must_pause = self.must_pause || self.access == Access::Paused && is_old();
+            self.access = Access::None;
+        }
+        self.count_memory()
+    }
+
+    fn relay_from_broker(&mut self, length: usize, has_ended: bool) {
+        let mut relay = || {
+            if length > 0 && !self.link.skip_from_broker(length) {
+                let pipe = self.pipe()?;
+                let bytes = pipe.read(Side::Response, 0, length).ok_or(Interruption::Failed)?;
+                let relayed = self.link.relay_from_broker(&bytes)?;
+                if relayed != bytes {
+                    pipe.write(Side::Response, &relayed).ok_or(Interruption::Failed)?;
+                }
+            }
+            if has_ended { Err(Interruption::BrokerClosed) } else { Ok(()) }
+        };
+        let failure = relay().err();
+        self.interruption = self.interruption.or(failure);
+        if self.watches_broker || self.interruption.is_some() {
+            self.waker.iter().for_each(Waker::wake_by_ref);
+        }
+    }
+}
+
+impl Proxy for Connection {
+    fn metadata(&self, path: &[&str]) -> Option<Value> {
+        metadata::find(&undocumented::typed_metadata(&self.http()?), path)
+    }
+
+    fn connection(&self, fact: ConnectionFact) -> Option<Vec<u8>> {
+        self.http()?.connection(fact)
+    }
+}

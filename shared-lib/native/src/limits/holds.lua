@@ -1,0 +1,86 @@
+
+-- What a counter has besides its tally: holds, a turn and a ban. `Counter` in weir-core explains them.
+--
+-- While it has any, it is stored as 'x', an EXTRAS, each HOLD, and then its tally. The holds stay
+-- one string, which is taken apart only when one may have run out.
+local EXTRAS = '>ddddddI4' -- last opened, turn, banned until, held, earliest, latest, bytes of holds
+local HOLD, HOLD_BYTES = '>c8dd', 24 -- id, tokens, until
+local EXTRAS_MARK = string.byte('x')
+local MAX_HOLDS = 20000
+
+local function no_extras()
+  return { turn = 0, banned = 0, held = 0, earliest = 1 / 0, latest = 0, holds = '' }
+end
+
+-- Drops the holds that have run out by `clock`, and gives them. `step` moves the others back.
+local function sweep(extras, clock, step)
+  local kept, expired = {}, {}
+  extras.held, extras.earliest, extras.latest = 0, 1 / 0, 0
+  for offset = 1, #extras.holds, HOLD_BYTES do
+    local id, tokens, ends = read(HOLD, extras.holds, offset)
+    ends = ends - step
+    if ends <= clock then
+      expired[#expired + 1] = { tokens, ends }
+    else
+      kept[#kept + 1] = pack(HOLD, id, tokens, ends)
+      extras.held = extras.held + tokens
+      extras.earliest, extras.latest = min(extras.earliest, ends), max(extras.latest, ends)
+    end
+  end
+  extras.holds = table.concat(kept)
+  return expired
+end
+
+-- Gives the extras, the tally, and the holds that have run out.
+local function unwrap(stored, clock)
+  local extras, opened, bytes, offset = {}
+  opened, extras.turn, extras.banned, extras.held, extras.earliest, extras.latest, bytes, offset =
+    read(EXTRAS, stored, 2)
+  extras.holds = stored:sub(offset, offset + bytes - 1)
+  local step = max(0, opened - clock)
+  extras.turn, extras.banned = extras.turn - step, extras.banned - step
+  local expired = (step > 0 or extras.earliest <= clock) and sweep(extras, clock, step)
+  return extras, offset + bytes <= #stored and stored:sub(offset + bytes), expired
+end
+
+local function wrap(extras, tally, clock)
+  if extras.holds == '' and extras.turn <= clock and extras.banned <= clock then return tally end
+  local turn, banned = extras.turn > clock and extras.turn or 0, extras.banned
+  return 'x' .. pack(EXTRAS, clock, turn, banned, extras.held, extras.earliest, extras.latest,
+    #extras.holds) .. extras.holds .. (tally or '')
+end
+
+local function find_hold(extras, id)
+  local offset = 0
+  repeat offset = extras.holds:find(id, offset + 1, true) until not offset or offset % HOLD_BYTES == 1
+  return offset
+end
+
+local function held_before(extras, id)
+  local own, tokens = find_hold(extras, id), 0
+  if not own then return extras.held end
+  for offset = 1, own - 1, HOLD_BYTES do tokens = tokens + select(2, read(HOLD, extras.holds, offset)) end
+  return tokens
+end
+
+-- Makes a hold last until `ends`. One that is not there is placed, if it has tokens.
+local function put_hold(extras, id, tokens, ends)
+  local holds, offset = extras.holds, find_hold(extras, id)
+  if offset then
+    extras.holds = holds:sub(1, offset + 15) .. pack(STAMP, ends) .. holds:sub(offset + HOLD_BYTES)
+  elseif tokens > 0 and #holds < MAX_HOLDS * HOLD_BYTES then
+    extras.holds, extras.held = holds .. pack(HOLD, id, tokens, ends), extras.held + tokens
+  else
+    return
+  end
+  extras.earliest, extras.latest = min(extras.earliest, ends), max(extras.latest, ends)
+end
+
+-- Says whether it was there.
+local function remove_hold(extras, id)
+  local holds, offset = extras.holds, find_hold(extras, id)
+  if not offset then return false end
+  extras.held = extras.held - select(2, read(HOLD, holds, offset))
+  extras.holds = holds:sub(1, offset - 1) .. holds:sub(offset + HOLD_BYTES)
+  return true
+end

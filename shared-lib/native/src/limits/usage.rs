@@ -1,0 +1,271 @@
+//! Keeps what each key has used of a calendar quota in Postgres.
+//!
+//! Within a period a count only rises, since a refund gives back only what was held. So any replica
+//! may save any count that it has seen, in any order, and the greatest stands.
+
+use std::{
+    collections::HashMap,
+    sync::Mutex,
+    time::{Duration, Instant},
+};
+
+use weir_core::{
+    Micros,
+    digest::ShortDigest,
+    limits::Charge,
+    tags::{Label, describe},
+};
+
+use super::script::{Saved, period};
+use crate::{
+    DurableStore, Name, Result, lock,
+    stores::{now, redis::to_json},
+};
+
+pub const SAVE_EVERY: Duration = Duration::from_secs(2);
+/// While Postgres is down, further keys wait for their next request to be saved.
+const MAX_UNSAVED: usize = 1 << 19;
+const ROWS_PER_STATEMENT: usize = 5000;
+/// After a failure, requests do not wait for Postgres for this long.
+const LOOK_AGAIN_AFTER: Duration = Duration::from_secs(1);
+
+/// The namespace, the counter, and when the period ends.
+type RowId = (Name, ShortDigest, Micros);
+
+#[derive(Clone)]
+struct Row {
+    charge: Charge,
+    used: u64,
+}
+
+pub struct Usage {
+    store: DurableStore,
+    unsaved: Mutex<HashMap<RowId, Row>>,
+    last_failure: Mutex<Option<Instant>>,
+}
+
+/// What Postgres has of some counters. `None` if it did not answer.
+pub struct LookedUp(Option<HashMap<ShortDigest, u64>>);
+
+impl LookedUp {
+    pub fn of(&self, charge: &Charge) -> Saved {
+        let used =
+            |saved: &HashMap<_, _>| Saved::Used(saved.get(&charge.key).copied().unwrap_or(0));
+        self.0.as_ref().map_or(Saved::Unavailable, used)
+    }
+}
+
+/// What one key has used in one period.
+#[derive(Clone, Debug)]
+pub struct PeriodUsage {
+    pub limit: String,
+    pub subject: Vec<Label>,
+    pub starts: Micros,
+    pub ends: Micros,
+    pub is_current: bool,
+    pub used: u64,
+    pub max: u64,
+    key: Vec<u8>,
+}
+
+fn row_id(namespace: &Name, charge: &Charge, at: Micros) -> Option<RowId> {
+    Some((namespace.clone(), charge.key, period(charge, at)?.ok()?.end))
+}
+
+impl Usage {
+    pub fn new(store: DurableStore) -> Self {
+        Self { store, unsaved: Mutex::default(), last_failure: Mutex::default() }
+    }
+
+    pub fn note<'c>(
+        &self,
+        namespace: &Name,
+        at: Micros,
+        counts: impl Iterator<Item = (&'c Charge, u64)>,
+    ) {
+        for (charge, used) in counts {
+            row_id(namespace, charge, at).inspect(|id| self.keep(id.clone(), charge, used));
+        }
+    }
+
+    fn keep(&self, id: RowId, charge: &Charge, used: u64) {
+        let mut unsaved = lock(&self.unsaved);
+        if let Some(row) = unsaved.get_mut(&id) {
+            (row.used, row.charge.quota) = (row.used.max(used), charge.quota);
+        } else if unsaved.len() < MAX_UNSAVED {
+            unsaved.insert(id, Row { charge: charge.clone(), used });
+        }
+    }
+
+    /// Gives up when `deadline` ends.
+    pub async fn look_up(
+        &self,
+        namespace: &Name,
+        charges: Vec<&Charge>,
+        at: Micros,
+        deadline: impl Future<Output = ()>,
+    ) -> LookedUp {
+        if lock(&self.last_failure).is_some_and(|at| at.elapsed() < LOOK_AGAIN_AFTER) {
+            return LookedUp(None);
+        }
+        let wanted = charges.iter().filter_map(|it| Some((&*it.limit, row_id(namespace, it, at)?)));
+        let (limits, ids): (Vec<&str>, Vec<RowId>) = wanted.unzip();
+        let unsaved = |id: &RowId| Some((id.1, lock(&self.unsaved).get(id)?.used));
+        let mut counts: HashMap<_, _> = ids.iter().filter_map(unsaved).collect();
+
+        let (ends, keys): (Vec<_>, Vec<_>) =
+            ids.iter().map(|(_, key, ends)| (*ends as i64, &key[..])).unzip();
+        // `offset 0` has each row looked up alone, whatever the statistics say.
+        let sql = "select wanted.key, used from unnest($2, $3, $4) as wanted (name, ends, key), lateral (
+                       select used from weir.usage
+                       where (namespace, limit_name, ends, key) = ($1, wanted.name, wanted.ends, wanted.key)
+                       offset 0
+                   ) as saved";
+        let namespace = &**namespace;
+        let rows = tokio::select! {
+            rows = async { self.store.query(sql, &[&namespace, &limits, &ends, &keys]).await } => rows.ok(),
+            () = deadline => None,
+        };
+        let Some(rows) = rows else {
+            *lock(&self.last_failure) = Some(Instant::now());
+            return LookedUp(None);
+        };
+        for row in rows {
+            let count =
+                counts.entry(row.get::<_, &[u8]>(0).try_into().unwrap_or_default()).or_default();
+            *count = (row.get::<_, i64>(1) as u64).max(*count);
+        }
+        LookedUp(Some(counts))
+    }
+
+    pub async fn save(&self) -> Result<()> {
+        self.write("greatest(weir.usage.used, excluded.used)").await
+    }
+
+    /// As [`Self::save`], for counts that an operator has lowered.
+    pub async fn overwrite(&self) -> Result<()> {
+        self.write("excluded.used").await
+    }
+
+    pub fn forget_unsaved(&self) {
+        lock(&self.unsaved).clear();
+    }
+
+    /// Rows stay in memory until they are written, because a restore may need them meanwhile.
+    async fn write(&self, used: &str) -> Result<()> {
+        let mut rows = Vec::from_iter(lock(&self.unsaved).clone());
+        // In one order, so that two replicas never wait for each other.
+        rows.sort_unstable_by(|a, b| a.0.cmp(&b.0));
+        for rows in rows.chunks(ROWS_PER_STATEMENT) {
+            self.store.migrate().await?;
+            self.upsert(rows, used).await?;
+            let mut unsaved = lock(&self.unsaved);
+            for (id, row) in rows {
+                if unsaved.get(id).is_some_and(|latest| latest.used == row.used) {
+                    unsaved.remove(id);
+                }
+            }
+        }
+        Ok(())
+    }
+
+    async fn upsert(&self, rows: &[(RowId, Row)], used: &str) -> Result<()> {
+        let numbers = |number: &dyn Fn(&RowId, &Row) -> u64| {
+            Vec::from_iter(rows.iter().map(|(id, row)| number(id, row) as i64))
+        };
+        let around = |row: &Row, at| period(&row.charge, at).and_then(Result::ok).unwrap_or(at..at);
+        let (ends, counts) = (numbers(&|id, _| id.2), numbers(&|_, row| row.used));
+        let starts = numbers(&|id, row| around(row, id.2 - 1).start);
+        let next_ends = numbers(&|id, row| around(row, id.2).end);
+        let sizes = numbers(&|_, row| row.charge.quota.size());
+        let subjects = rows.iter().map(|(_, row)| &row.charge.subject);
+        let texts =
+            Vec::from_iter(subjects.map(|it| (describe(it.iter().map(|it| &it.tag)), to_json(it))));
+        let (tags, subjects): (Vec<_>, Vec<_>) =
+            texts.iter().map(|(tags, json)| (&**tags, json.as_bytes())).unzip();
+        let (namespaces, keys): (Vec<_>, Vec<_>) =
+            rows.iter().map(|(id, _)| (&*id.0, &id.1[..])).unzip();
+        let limits = Vec::from_iter(rows.iter().map(|(_, row)| &*row.charge.limit));
+        let sql = format!(
+            "insert into weir.usage select * from unnest($1, $2, $3, $4, $5, $6, $7, $8, $9, $10)
+             on conflict (namespace, limit_name, ends, key) do update set used = {used}, max = excluded.max
+             where (weir.usage.used, weir.usage.max) <> ({used}, excluded.max)"
+        );
+        self.store
+            .query(
+                &sql,
+                &[
+                    &namespaces,
+                    &limits,
+                    &ends,
+                    &keys,
+                    &starts,
+                    &next_ends,
+                    &tags,
+                    &subjects,
+                    &counts,
+                    &sizes,
+                ],
+            )
+            .await
+            .map(drop)
+    }
+
+    /// Drops the rows that have not been exported for a week.
+    pub async fn prune(&self) -> Result<()> {
+        let before = now().saturating_sub(7 * 24 * 3600 * weir_core::SECOND) as i64;
+        let sql = "delete from weir.usage where ctid = any(array(
+                       select ctid from weir.usage where next_ends < $1 limit 20000 for update skip locked
+                   ))";
+        self.store.query(sql, &[&before]).await.map(drop)
+    }
+
+    /// The names of the tags that the rows of [`Self::page`] have.
+    pub async fn tags(
+        &self,
+        namespace: &str,
+        limit: Option<&str>,
+        at: Micros,
+    ) -> Result<Vec<String>> {
+        let sql = "select distinct unnest(string_to_array(tags, ' ')) from (
+                       select distinct tags from weir.usage
+                       where namespace = $1 and limit_name = coalesce($2, limit_name) and next_ends > $3
+                   ) as named order by 1";
+        let rows = self.store.query(sql, &[&namespace, &limit, &(at as i64)]).await?;
+        Ok(rows.iter().map(|row| row.get(0)).collect())
+    }
+
+    /// Of the period that `at` lies in, and of the one before. An empty page is the last.
+    pub async fn page(
+        &self,
+        namespace: &str,
+        limit: Option<&str>,
+        at: Micros,
+        after: Option<&PeriodUsage>,
+    ) -> Result<Vec<PeriodUsage>> {
+        let sql = "select limit_name, subject, starts, ends, used, max, key from weir.usage
+                   where namespace = $1 and limit_name = coalesce($2, limit_name) and next_ends > $3
+                       and (limit_name, ends, key) > ($4, $5, $6)
+                   order by limit_name, ends, key limit 5000";
+        let (name, ends, key) =
+            after.map_or(("", 0, &[][..]), |it| (&it.limit, it.ends as i64, &it.key));
+        let rows =
+            self.store.query(sql, &[&namespace, &limit, &(at as i64), &name, &ends, &key]).await?;
+        let usage = |row: &tokio_postgres::Row| {
+            let [starts, ends, used, max] =
+                [2, 3, 4, 5].map(|column| row.get::<_, i64>(column) as u64);
+            let subject = serde_json::from_slice(row.get(1)).unwrap_or_default();
+            PeriodUsage {
+                limit: row.get(0),
+                subject,
+                starts,
+                ends,
+                is_current: ends > at,
+                used,
+                max,
+                key: row.get(6),
+            }
+        };
+        Ok(rows.iter().map(usage).collect())
+    }
+}

@@ -1,0 +1,18 @@
+-- What each key has used of a calendar quota, in one period. Times are microseconds since 1970.
+create table weir.usage (
+    namespace text collate "C" not null,
+    limit_name text collate "C" not null,
+    ends bigint not null,
+    key bytea not null,
+    starts bigint not null,
+    -- When the next period ends. Until then this is the last one, and is exported.
+    next_ends bigint not null,
+    -- The names of the key's tags, with spaces between.
+    tags text collate "C" not null,
+    -- JSON, as bytes, because a value may be one that the database's encoding cannot hold.
+    subject bytea not null,
+    used bigint not null,
+    max bigint not null,
+    primary key (namespace, limit_name, ends, key)
+) with (fillfactor = 70);
+create index usage_by_age on weir.usage (next_ends);

@@ -1,0 +1,53 @@
+//! Each fault closes its own connection, and is counted.
+
+use weir_tests::{
+    Setup, json,
+    mqtt::{Device, Mosquitto},
+};
+
+use super::{Fleet, filter, hourly};
+
+#[tokio::test]
+async fn bad_input_closes_only_its_own_connection() {
+    let settings = json!({ "limits": [hourly(9)], "mqtt": { "connect_timeout": "1s" } });
+    let mut fleet = Fleet::start(settings).await;
+    let mut neighbour = fleet.connect(5, "neighbour").await;
+    let first_bytes: [&[u8]; 4] =
+        [b"GET / HTTP/1.1\r\n\r\n", &[0x30, 3, 0, 1, b't'], &[0x10, 20, 0], &[]];
+    for bytes in first_bytes {
+        let mut device = Device::open(fleet.stack.address, 4).await;
+        device.send(bytes).await;
+        assert_eq!(device.next().await, None);
+    }
+    let later_bytes: [&[u8]; 3] =
+        [&[0x30, 0xff, 0xff, 0xff, 0xff, 1], &[0x30, 3, 0, 9, b't'], &[0x36, 5, 0, 1, b't', 0, 1]];
+    for bytes in later_bytes {
+        let mut device = fleet.connect(4, "d1").await;
+        device.send(&[&device.publish(0, 0, "before", b"it"), bytes].concat()).await;
+        assert_eq!(device.next().await, None);
+    }
+    assert_eq!(neighbour.publish_many(1, "t").await, [0]);
+    assert_eq!(fleet.watcher.messages().await, ["before it", "before it", "before it", "t 1"]);
+    for (outcome, count) in [("not_mqtt", 2), ("connect_timeout", 2), ("malformed", 3)] {
+        fleet.stack.envoy.counts(&format!("mqtt__connections__{outcome}"), count).await;
+    }
+    fleet.stack.envoy.process.logs("closing an MQTT connection").await;
+}
+
+#[tokio::test]
+async fn a_filter_json_of_the_wrong_kind_passes_nothing() {
+    let broker = Mosquitto::start().await;
+    let [for_http, for_mqtt] =
+        [json!({ "namespace": "shop" }), json!({ "namespace": "shop", "protocol": "mqtt" })];
+    let network = Setup::new(filter(json!({}))).before(broker.address).envoy(move |envoy| {
+        envoy.manager()["config"]["configuration"]["value"] = for_http.to_string().into();
+    });
+    let network = network.start().await;
+    assert!(Device::try_connect(network.address, 4, "d1").await.is_none());
+    network.envoy.counts("mqtt__connections__wrong_filter", 1).await;
+
+    let http = Setup::new(json!({})).start().await;
+    assert!(http.envoy.reload(&for_mqtt).await);
+    assert!(http.get("/").await.status >= 500);
+    assert_eq!(http.app.runs(), 0);
+}
