@@ -15,7 +15,7 @@ use weir_core::{
     },
     mqtt::presence::{self, Report},
     outage::Probe,
-    tags::registry::{Device, Find},
+    tags::registry::{Changed, Changes, Device, Find},
     time::micros,
     wire::{self, Frame, Operation},
 };
@@ -95,6 +95,10 @@ impl Service {
             Charges::PATH => each(batch, store, |charges| self.charge(charges)),
             Report::PATH => each(batch, store, |report| self.report(report)),
             Probe::PATH => each(batch, store, |_: Probe| {}),
+            Changes::PATH => each(batch, store, |since: Changes| Changed {
+                devices: (!since.cursor.is_empty()).then(Vec::new),
+                cursor: "start".to_owned(),
+            }),
             Find::PATH => each(batch, store, find_device),
             Claim::PATH => each(batch, store, |claim| self.claim(claim)),
             Settle::PATH => each(batch, store, |settle| self.settle(settle)),

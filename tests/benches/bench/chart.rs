@@ -17,7 +17,9 @@ const BAR: f64 = 16.0;
 
 pub fn write(rows: &[Row], results: &Results) {
     let bars = |row: &Row| {
-        let proxies = distinct(row.proxies()).into_iter().filter(|&proxy| proxy != Proxy::Bare);
+        let proxies = distinct(row.proxies())
+            .into_iter()
+            .filter(|&proxy| proxy == row.proxy || !proxy.is_weir() && proxy != Proxy::Bare);
         proxies.map(|proxy| (proxy, results.throughput(row.load, proxy, Proxy::Bare))).collect()
     };
     let rows = rows.iter().filter(|row| !row.targets.is_empty());
@@ -35,7 +37,8 @@ pub fn write(rows: &[Row], results: &Results) {
             shapes += &format!(
                 "<rect x='{LEFT}' y='{top}' width='{width:.0}' height='{BAR}' fill='{colour}'/>\n"
             );
-            let label = format!("{ratio:.2} {}", name_of(proxy));
+            let name = if proxy.is_weir() { "Weir" } else { name_of(proxy) };
+            let label = format!("{ratio:.2} {}", name.replace('`', ""));
             shapes += &text(LEFT + width + 6.0, top + 12.0, "start", &label);
             top += BAR + 2.0;
         }

@@ -1,6 +1,6 @@
 //! One Envoy under test, with all that stands behind it.
 
-use std::{net::SocketAddr, process::Command};
+use std::{fs, net::SocketAddr, process::Command};
 
 use tempfile::TempDir;
 use weir_tests::{
@@ -15,18 +15,27 @@ use crate::{
 };
 
 /// Each tag, with what it may send in a period. A minute keeps every device's counter alive.
-pub const LIMITS: [(&str, u32); 3] = [("device", 100), ("product", 600_000), ("tenant", 6_000_000)];
+pub type Limits = &'static [(&'static str, u32)];
+pub const ONE: Limits = &[("device", 100)];
+pub const THREE: Limits = &[ONE[0], ("product", 600_000), ("tenant", 6_000_000)];
+pub const GENEROUS: Limits = &[("device", 6_000_000)];
 pub const PERIOD_SECONDS: u32 = 60;
+pub const DEVICES: u32 = 100_000;
 pub const ITEMS: u32 = 1_000_000;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Proxy {
     Bare,
     EmptyFilter,
-    /// With the first so many of [`LIMITS`].
-    Limitador(usize),
-    Cells(usize),
-    Window,
+    /// Envoy's own limiter, with one bucket for each device.
+    LocalRateLimit,
+    Limitador(Limits),
+    Cells(Limits),
+    /// The limit of [`ONE`], with these settings. A `null` removes one.
+    Variant(&'static str),
+    NoService,
+    /// The limit of [`ONE`], for the device that the registry binds a client to.
+    Registry,
     /// One rule of each guard, none of which matches.
     Unmatched,
     /// So many limits on different paths, of which the last matches.
@@ -47,7 +56,7 @@ fn cell((tag, max): (&str, u32)) -> Value {
     json!({ "name": tag, "per": [tag], "cell": quota })
 }
 
-fn with(mut object: Value, more: Value) -> Value {
+pub fn with(mut object: Value, more: Value) -> Value {
     object.as_object_mut().unwrap().extend(more.as_object().unwrap().clone());
     object
 }
@@ -61,19 +70,19 @@ pub fn filter(rules: Value) -> Value {
     // A stall then shows as latency, and not as a fallback that ends the run.
     let service = json!({ "cluster": "weir", "timeout": "10s" });
     with(
-        rules,
         json!({ "namespace": NAMESPACE, "service": service, "tags": Value::from_iter(tags) }),
+        rules,
     )
 }
 
 impl Proxy {
     pub fn is_weir(self) -> bool {
-        !matches!(self, Self::Bare | Self::EmptyFilter | Self::Limitador(_))
+        !matches!(self, Self::Bare | Self::EmptyFilter | Self::LocalRateLimit | Self::Limitador(_))
     }
 
     pub fn filter(self) -> Value {
         let path = |pattern: &str| json!({ "match": { "path": pattern } });
-        let device = cell(LIMITS[0]);
+        let device = cell(ONE[0]);
         let orders =
             json!({ "name": "orders", "match": { "methods": ["POST"] }, "caller": ["user"] });
         let keys = |more: Value| json!({ "idempotency": [with(orders.clone(), more)] });
@@ -81,12 +90,18 @@ impl Proxy {
         let items = json!({ "name": "items", "id": "integer", "bloom": "items" });
         let items = with(items, path("/items/{id}"));
         filter(match self {
-            Self::Bare | Self::EmptyFilter | Self::Limitador(_) => json!({}),
-            Self::Cells(count) => json!({ "limits": LIMITS.map(cell)[..count] }),
-            Self::Window => {
-                let window = json!({ "max": LIMITS[0].1, "period": format!("{PERIOD_SECONDS}s") });
-                json!({ "limits": [{ "name": "device", "per": ["device"], "window": window }] })
+            Self::Bare | Self::EmptyFilter | Self::LocalRateLimit | Self::Limitador(_) => json!({}),
+            Self::Cells(limits) => {
+                json!({ "limits": Value::from_iter(limits.iter().copied().map(cell)) })
             }
+            Self::Variant(settings) => {
+                json!({ "limits": [with(device, serde_json::from_str(settings).unwrap())] })
+            }
+            Self::NoService => json!({ "limits": [device], "service": null }),
+            Self::Registry => json!({
+                "tags": { "client": { "header": "x-device" }, "device": { "registry": "device" } },
+                "registry": { "client": "client" }, "limits": [device],
+            }),
             Self::Unmatched => json!({
                 "limits": [with(device, path("/v2/**"))], "idempotency": [orders], "lookups": [items],
             }),
@@ -109,6 +124,20 @@ impl Proxy {
             }
         })
     }
+}
+
+fn local_rate_limit() -> Value {
+    let bucket = |max: u32| json!({ "max_tokens": max, "tokens_per_fill": max, "fill_interval": format!("{PERIOD_SECONDS}s") });
+    let always = json!({ "runtime_key": "on", "default_value": { "numerator": 100 } });
+    let action =
+        json!({ "request_headers": { "header_name": "x-device", "descriptor_key": "device" } });
+    let settings = json!({
+        "stat_prefix": "local", "filter_enabled": always, "filter_enforced": always,
+        "token_bucket": bucket(u32::MAX), "always_consume_default_token_bucket": false,
+        "rate_limits": [{ "actions": [action] }], "max_dynamic_descriptors": DEVICES,
+        "descriptors": [{ "entries": [{ "key": "device" }], "token_bucket": bucket(ONE[0].1) }],
+    });
+    weir_tests::http_filter("local_ratelimit.v3.LocalRateLimit", settings)
 }
 
 pub struct Stores {
@@ -161,21 +190,30 @@ impl Application {
         Self { address, _process: process, _directory: directory }
     }
 
-    /// An Envoy with one worker before it, on Envoy's own core.
     pub async fn envoy(
         &self,
         filter: &Value,
         service: SocketAddr,
         edit: impl FnOnce(&mut Bootstrap),
     ) -> Envoy {
-        let mut bootstrap = Bootstrap::render(filter, self.address, service);
-        bootstrap.workers = 1;
-        edit(&mut bootstrap);
-        machine::run_on(Cores::Envoy);
-        let envoy = Envoy::start(bootstrap).await;
-        machine::run_on(Cores::Rest);
-        envoy
+        envoy_before(self.address, filter, service, edit).await
     }
+}
+
+/// With one worker, on Envoy's own core.
+pub async fn envoy_before(
+    upstream: SocketAddr,
+    filter: &Value,
+    service: SocketAddr,
+    edit: impl FnOnce(&mut Bootstrap),
+) -> Envoy {
+    let mut bootstrap = Bootstrap::render(filter, upstream, service);
+    bootstrap.workers = 1;
+    edit(&mut bootstrap);
+    machine::run_on(Cores::Envoy);
+    let envoy = Envoy::start(bootstrap).await;
+    machine::run_on(Cores::Rest);
+    envoy
 }
 
 pub async fn until_listening(process: &Process, address: SocketAddr) {
@@ -201,6 +239,7 @@ impl Contestant {
         use Proxy::*;
         let stores = match proxy {
             Sharded(count) => Stores { redis: Shards::cluster(count).await, postgres: None },
+            Variant(settings) if settings.contains("quota") => Stores::with_postgres().await,
             KeysInPostgres | Detached | DetachedUncached | Bloom | Cache => {
                 Stores::with_postgres().await
             }
@@ -208,8 +247,8 @@ impl Contestant {
         };
         let directory = TempDir::new().unwrap();
         let (mut service, mut peer, mut address) = (None, None, free_address());
-        if let Limitador(count) = proxy {
-            let started = limitador::start(count, &stores.redis.all()[0], directory.path()).await;
+        if let Limitador(limits) = proxy {
+            let started = limitador::start(limits, &stores.redis.all()[0], directory.path()).await;
             (peer, address) = (Some(started.0), started.1);
         } else if proxy.is_weir() {
             address = service.insert(stores.serve().await).address;
@@ -220,11 +259,19 @@ impl Contestant {
                 bootstrap.plugin()["vm_config"]["code"]["local"]["filename"] =
                     json!(machine::wasm_module());
             }
-            Limitador(count) => limitador::install(bootstrap, count),
+            LocalRateLimit => bootstrap.filters()[0] = local_rate_limit(),
+            Limitador(limits) => limitador::install(bootstrap, limits),
             _ => {}
         };
         let envoy = application.envoy(&proxy.filter(), address, edit).await;
-        if matches!(proxy, Bloom | Cache) {
+        if proxy == Registry {
+            let (file, rows) = (
+                directory.path().join("fleet.csv"),
+                (0..DEVICES).map(|it| format!("s{it},d{it}\n")),
+            );
+            fs::write(&file, "device,client\n".to_owned() + &String::from_iter(rows)).unwrap();
+            machine::output_of(stores.weir("device import").arg(file)).await;
+        } else if matches!(proxy, Bloom | Cache) {
             bloom::attach(&stores, ITEMS).await;
             bloom::until_loaded(&envoy).await;
         }

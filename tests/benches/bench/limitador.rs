@@ -4,14 +4,13 @@ use std::{env, fs, net::SocketAddr, path::Path, path::PathBuf, process::Command}
 
 use weir_tests::{Bootstrap, Process, Redis, Value, free_address, json};
 
-use crate::contestant::{LIMITS, PERIOD_SECONDS, until_listening};
+use crate::contestant::{Limits, PERIOD_SECONDS, until_listening};
 
 pub fn binary() -> Option<PathBuf> {
     env::var_os("LIMITADOR_SERVER").filter(|path| !path.is_empty()).map(PathBuf::from)
 }
 
-/// With the first `count` of [`LIMITS`].
-pub async fn start(count: usize, redis: &Redis, directory: &Path) -> (Process, SocketAddr) {
+pub async fn start(limits: Limits, redis: &Redis, directory: &Path) -> (Process, SocketAddr) {
     let limit = |(tag, most): &(&str, u32)| {
         json!({
             "namespace": "shop", "max_value": most, "seconds": PERIOD_SECONDS, "conditions": [],
@@ -21,7 +20,7 @@ pub async fn start(count: usize, redis: &Redis, directory: &Path) -> (Process, S
     // It watches the folder of its limits, where no log may be written.
     let file = directory.join("limits/limits.yaml");
     fs::create_dir(directory.join("limits")).unwrap();
-    fs::write(&file, Value::from_iter(LIMITS[..count].iter().map(limit)).to_string()).unwrap();
+    fs::write(&file, Value::from_iter(limits.iter().map(limit)).to_string()).unwrap();
 
     let (grpc, mut command) = (free_address(), Command::new(binary().unwrap()));
     for (name, address) in [("rls", grpc), ("http", free_address())] {
@@ -35,7 +34,7 @@ pub async fn start(count: usize, redis: &Redis, directory: &Path) -> (Process, S
 }
 
 /// Takes the place of Weir's filter, and calls the cluster that would lead to Weir's service.
-pub fn install(bootstrap: &mut Bootstrap, count: usize) {
+pub fn install(bootstrap: &mut Bootstrap, limits: Limits) {
     bootstrap.filters()[0] = json!({
         "name": "envoy.filters.http.ratelimit",
         "typed_config": {
@@ -58,7 +57,7 @@ pub fn install(bootstrap: &mut Bootstrap, count: usize) {
         let header = json!({ "header_name": format!("x-{tag}"), "descriptor_key": tag });
         json!({ "request_headers": header })
     };
-    let actions = Value::from_iter(LIMITS[..count].iter().map(action));
+    let actions = Value::from_iter(limits.iter().map(action));
     bootstrap.edit_routes(|routes| {
         routes[0]["route"]["rate_limits"] = json!([{ "actions": actions }]);
     });

@@ -13,6 +13,7 @@ mod ledger;
 mod limitador;
 mod load;
 mod machine;
+mod mqtt;
 mod paths;
 mod race;
 mod report;
@@ -39,6 +40,10 @@ async fn main() {
         let results = race::run(&rows).await;
         report::paths(&rows, &results);
         chart::write(&rows, &results);
+    }
+    if is_wanted("mqtt") {
+        mqtt::publishes().await;
+        mqtt::idle_connections().await;
     }
     if is_wanted("ledger") {
         ledger::claims().await;

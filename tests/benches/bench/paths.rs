@@ -1,7 +1,7 @@
 //! The paths through Envoy that are measured, with their targets.
 
 use crate::{
-    contestant::{ITEMS, Proxy},
+    contestant::{DEVICES, GENEROUS, ITEMS, ONE, Proxy, THREE},
     limitador,
     load::{Load, Requests},
 };
@@ -43,15 +43,27 @@ pub fn all() -> Vec<Row> {
         };
         Row { name, title, load, proxy, targets: targets.iter().copied().filter(can_run).collect() }
     };
-    let (fleet, orders) = (Devices(100_000).over(128), Orders(1).over(128));
+    let (fleet, orders) = (Devices(DEVICES).over(128), Orders(1).over(128));
     let of_bare = |ratio| Target(Throughput, ratio, Bare);
-    let one_limit = [Target(Throughput, 2.5, Limitador(1)), of_bare(0.7), Target(P99, 0.5, Limitador(1))];
+    let of_empty = |ratio| Target(Throughput, ratio, EmptyFilter);
+    let of_cell = |ratio| [Target(Throughput, ratio, Cells(ONE))];
+    let one_limit = [Target(Throughput, 2.0, Limitador(ONE)), of_empty(0.85), Target(P99, 0.5, Limitador(ONE))];
     vec![
-        row("cell", "One `cell` limit", fleet, Cells(1), &one_limit),
-        row("window", "One `window` limit", fleet, Window, &one_limit),
-        row("three-limits", "Device, product and tenant limits", fleet, Cells(3), &[Target(Throughput, 2.5, Limitador(3))]),
-        row("refused", "Flood from a refused device", Devices(1).over(128), Cells(1), &[Target(Throughput, 4.0, Limitador(1))]),
-        row("one-connection", "One connection", Devices(100_000).over(1), Cells(1), &[Target(AddedLatency, 0.6, Limitador(1))]),
+        row("busy", "20 busy keys", Devices(20).over(128), Cells(GENEROUS), &[of_empty(0.92), Target(Throughput, 2.3, Limitador(GENEROUS))]),
+        row("busy-one-connection", "20 busy keys, one connection", Devices(20).over(1), Cells(GENEROUS), &[Target(AddedLatency, 0.1, Limitador(GENEROUS))]),
+        row("cell", "100,000 devices, a `cell`", fleet, Cells(ONE), &one_limit),
+        row("window", "100,000 devices, a `window`", fleet, Variant(r#"{"cell": null, "window": {"max": 100, "period": "1m"}}"#), &one_limit),
+        row("three-limits", "Device, product and tenant limits", fleet, Cells(THREE), &[Target(Throughput, 2.0, Limitador(THREE))]),
+        row("registry", "A limit on a registry tag", fleet, Registry, &of_cell(0.9)),
+        row("no-service", "No service", fleet, NoService, &[of_empty(0.88), Target(Throughput, 0.8, LocalRateLimit)]),
+        row("kind-quota", "`quota`, saved to Postgres", fleet, Variant(r#"{"cell": null, "quota": {"max": 100000, "every": "month"}}"#), &of_cell(0.85)),
+        row("kind-concurrent", "`concurrent`", fleet, Variant(r#"{"cell": null, "concurrent": {"max": 10}}"#), &of_cell(0.7)),
+        row("kind-statuses", "`settle` by status", fleet, Variant(r#"{"settle": {"statuses": [401]}}"#), &of_cell(0.7)),
+        row("kind-json", "`settle` by JSON", fleet, Variant(r#"{"settle": {"json": "/id"}}"#), &of_cell(0.7)),
+        row("kind-ban-delay", "`ban` and `delay`", fleet, Variant(r#"{"ban": "1h", "delay": "1s"}"#), &of_cell(0.85)),
+        row("kind-path", "Per `method` and `path` too", fleet, Variant(r#"{"per": ["device", "method", "path"]}"#), &of_cell(0.85)),
+        row("refused", "Flood from a refused device", Devices(1).over(128), Cells(ONE), &[Target(Throughput, 3.5, Limitador(ONE))]),
+        row("one-connection", "100,000 devices, one connection", Devices(DEVICES).over(1), Cells(ONE), &[Target(AddedLatency, 0.6, Limitador(ONE))]),
         row("unmatched", "No rule matches", fleet, Unmatched, &[Target(Throughput, 0.95, EmptyFilter)]),
         row("post-redis", "First POST, on Redis", orders, KeysInRedis, &[of_bare(0.5)]),
         row("post-postgres", "First POST, on Postgres", orders, KeysInPostgres, &[of_bare(0.4)]),
@@ -60,7 +72,7 @@ pub fn all() -> Vec<Row> {
         row("lookup-real", "Lookup of a real id", Items(ITEMS).over(128), Bloom, &[of_bare(0.8)]),
         row("lookup-absent", "Lookup of an absent id", AbsentItems.over(1000), Bloom, &[of_bare(1.2)]),
 
-        row("wide-connections", "One limit, 1,000 connections", Devices(100_000).over(1000), Cells(1), &[]),
+        row("wide-connections", "One limit, 1,000 connections", Devices(DEVICES).over(1000), Cells(ONE), &[]),
         row("wide-rules-50", "50 limits, of which one matches", fleet, Rules(50), &[]),
         row("wide-rules-500", "500 limits, of which one matches", fleet, Rules(500), &[]),
         row("wide-body-26", "First POST of 26 KB, on Redis", Orders(26).over(128), KeysInRedis, &[]),

@@ -5,7 +5,7 @@ use std::time::Instant;
 use weir_tests::{Envoy, eventually, sleep_ms};
 
 use crate::{
-    contestant::{Application, Contestant, LIMITS, PERIOD_SECONDS, Proxy, forwarded},
+    contestant::{Application, Contestant, DEVICES, ONE, PERIOD_SECONDS, Proxy, forwarded},
     load::{Load, Requests, Sample, Sender},
     machine::{self, Cores},
     paths::Row,
@@ -95,6 +95,8 @@ impl Lane {
         let (mut sender, began) = (Sender::new(), Instant::now());
         let fills_a_cache = matches!(load.requests, Requests::Retries | Requests::Items(1000));
         let (least, mut sent) = (if fills_a_cache { 5000.0 } else { 100.0 }, 0.0);
+        let least =
+            if contestant.proxy == Proxy::Registry { f64::from(DEVICES) * 1.3 } else { least };
         while sent < least {
             let to = contestant.envoy.client.address;
             sent += sender.send(load, to, seconds_of(load) / 2).await.requests;
@@ -127,17 +129,17 @@ impl Lane {
         let all_answered = refused == 0.0 && passed == 0.0;
         let others_refused = refused + passed >= requests;
         let (is_right, counter) = match (self.load.requests, proxy) {
-            (_, Bare | EmptyFilter | Unmatched) => (all_pass, None),
+            (_, Bare | EmptyFilter | LocalRateLimit | Unmatched) => (all_pass, None),
             (Devices(1), Limitador(_)) => (others_refused && passed < requests / 20.0, None),
             (Devices(1), _) => {
                 let periods = self.began.elapsed().as_secs_f64() / f64::from(PERIOD_SECONDS);
-                let quota = f64::from(LIMITS[0].1) * (1.0 + periods);
+                let quota = f64::from(ONE[0].1) * (1.0 + periods);
                 let is_exact = passed + self.forwarded_in_warm_up <= quota;
                 (others_refused && is_exact, Some("limit__device__refused"))
             }
             (_, Limitador(_)) => {
                 let allowed = envoy.stat(r"^cluster\.application\.ratelimit\.ok$").await;
-                let is_counting = self.contestant.keys().await as f64 >= requests.min(1000.0);
+                let is_counting = self.contestant.keys().await as f64 >= requests.min(20.0);
                 (all_pass && allowed as f64 >= requests && is_counting, None)
             }
             (Devices(_), _) => (all_pass, Some("limit__device__allowed")),
@@ -155,6 +157,11 @@ impl Lane {
             eventually(&format!("{counter} agrees with {seen}"), is_counted).await;
         }
         assert_no_fallback(envoy).await;
+        if proxy.is_weir() {
+            let callouts = envoy.stat(r"^cluster\.weir\.upstream_rq_total$").await as f64;
+            let all = envoy.stat(r"^http\.ingress\.downstream_rq_total$").await as f64;
+            eprintln!("{proxy:?}: {:.2} callouts for 100 requests", 100.0 * callouts / all);
+        }
     }
 }
 

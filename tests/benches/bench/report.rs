@@ -26,7 +26,9 @@ pub fn name_of(proxy: Proxy) -> &'static str {
     match proxy {
         Proxy::Bare => "bare Envoy",
         Proxy::EmptyFilter => "empty filter",
-        Proxy::Limitador(1) => "Limitador",
+        Proxy::LocalRateLimit => "`local_ratelimit`",
+        Proxy::Cells(_) => "a plain `cell`",
+        Proxy::Limitador([_]) => "Limitador",
         Proxy::Limitador(_) => "Limitador, three limits",
         _ => "Weir",
     }

@@ -176,3 +176,34 @@ async fn a_dead_workers_events_are_taken_over_without_undoing_newer_ones() {
     assert_eq!(stack.weir("device show d1").await["online"], true);
     assert_eq!(stack.weir("device show d2").await["online"], false);
 }
+
+#[tokio::test]
+async fn a_known_device_needs_no_trip_until_it_changes() {
+    let tags = json!({ "client": { "header": "x-client" }, "line": { "registry": "line", "forward": "x-line" } });
+    let filter = json!({ "tags": tags, "registry": { "client": "client" } });
+    let stack = Setup::new(filter).envoy(|envoy| envoy.workers = 1).start().await;
+    stack.weir("device set d1 line=a --bind c1").await;
+    stack.weir("device set d2 line=a --bind c2").await;
+    let (mut seen, mut fetched) = (Vec::new(), Vec::new());
+    let changes = [
+        "top --once",
+        "top --once",
+        "device set d2 line=b",
+        "device set d1 line=c",
+        "device set d2 --bind c1",
+    ];
+    for change in changes {
+        stack.weir(change).await;
+        weir_tests::sleep_ms(2000).await;
+        stack.get("/").header("x-client", "c1").await;
+        weir_tests::sleep_ms(100).await;
+        seen.push(stack.app.received().pop().unwrap().header("x-line").unwrap().to_owned());
+        fetched.push(stack.envoy.counter("registry__devices__fetched").await);
+    }
+    assert_eq!(seen, ["a", "a", "a", "c", "b"]);
+    // The first entry was asked for before the feed had a cursor.
+    assert_eq!(fetched, [1, 2, 2, 3, 4]);
+
+    stack.redis.run::<()>(&["FLUSHALL"]).await;
+    until_told(&stack, "c1", "x-line", None).await;
+}

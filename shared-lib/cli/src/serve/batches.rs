@@ -16,7 +16,7 @@ use weir_core::{
     lookups::{CacheRead, CacheWrite, Check, Pages, bloom::PAGE_BYTES},
     mqtt::presence::Report,
     outage::Probe,
-    tags::registry::Find,
+    tags::registry::{Changes, Find},
     wire::{self, Frame, Operation},
 };
 
@@ -78,6 +78,10 @@ pub fn routes() -> Router<Arc<Service>> {
                 Ok(b.service.lookups.pages(&b.namespace, wanted).await)
             });
             join_all(runs).await
+        }),
+        route(|b: Batch<Changes>| async move {
+            let registry = b.service.registry(b.namespace.clone());
+            join_all(b.operations.iter().map(|since| registry.changed(since))).await
         }),
         route(|b: Batch<Find>| async move {
             let found = b.service.registry(b.namespace.clone()).find_each(&b.operations).await;

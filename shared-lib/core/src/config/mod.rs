@@ -79,7 +79,7 @@ pub struct Service {
 pub struct Memory {
     /// Recently replayed answers, per worker. Default: `8MB`.
     pub replays: Size,
-    /// Registry entries, per worker. Default: `8MB`.
+    /// Registry entries, per worker. Default: `32MB`.
     pub registry: Size,
     /// The pages of each bloom, per Envoy process. Default: `128MB`.
     pub bloom: Size,
@@ -87,7 +87,7 @@ pub struct Memory {
 
 impl Default for Memory {
     fn default() -> Self {
-        Self { replays: Size(8 << 20), registry: Size(8 << 20), bloom: Size(128 << 20) }
+        Self { replays: Size(8 << 20), registry: Size(32 << 20), bloom: Size(128 << 20) }
     }
 }
 

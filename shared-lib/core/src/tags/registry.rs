@@ -36,6 +36,34 @@ impl Operation for Find {
     }
 }
 
+/// Asks which devices have changed, so that a proxy can go on trusting its copies of the others.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Changes {
+    /// The last reply's, or empty.
+    pub cursor: String,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Changed {
+    pub cursor: String,
+    /// The [`id_hash`] of each. `None` if any device may have changed.
+    pub devices: Option<Vec<u32>>,
+}
+
+pub fn id_hash(device: &str) -> u32 {
+    xxhash_rust::xxh3::xxh3_64(device.as_bytes()) as u32
+}
+
+impl Operation for Changes {
+    type Reply = Changed;
+    const PATH: &'static str = "/v1/batch/changes";
+    const IS_READ: bool = true;
+
+    fn lane(&self) -> Lane {
+        Lane::to(Self::PATH).in_background()
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Device {
     pub id: String,
@@ -51,12 +79,5 @@ impl Device {
             "presence" => Some(if self.online { "online" } else { "offline" }),
             _ => self.tags.get(group).map(String::as_str),
         }
-    }
-
-    /// About how much memory the device owns.
-    pub fn heap_bytes(&self) -> usize {
-        const MAP_NODE_BYTES: usize = 320;
-        let tags = self.tags.iter().map(|(group, value)| group.len() + value.len() + 48);
-        self.id.len() + MAP_NODE_BYTES + tags.sum::<usize>()
     }
 }

@@ -37,24 +37,26 @@ local function clients_of(json)
   return is_json and type(record) == 'table' and record.clients or {}
 end
 
+-- A proxy that finds its cursor gone trusts none of its copies.
+local function announce_all()
+  if CHANGED then redis.call('DEL', CHANGED) end
+end
+
+local function write(id, json)
+  local old = clients and redis.call('HGET', records, id)
+  for client in pairs(old and clients_of(old) or {}) do
+    if redis.call('HGET', clients, client) == id then redis.call('HDEL', clients, client) end
+  end
+  if json == '' then return redis.call('HDEL', records, id) end
+  redis.call('HSET', records, id, json)
+  for client in pairs(clients and clients_of(json) or {}) do redis.call('HSET', clients, client, id) end
+end
+
 -- Takes pairs of an id and its JSON, or '' to remove it.
 function steps.write(...)
   local given = { ... }
-  for i = 1, #given, 2 do
-    local id, json = given[i], given[i + 1]
-    local old = clients and redis.call('HGET', records, id)
-    for client in pairs(old and clients_of(old) or {}) do
-      if redis.call('HGET', clients, client) == id then redis.call('HDEL', clients, client) end
-    end
-    if json == '' then
-      redis.call('HDEL', records, id)
-    else
-      redis.call('HSET', records, id, json)
-      for client in pairs(clients and clients_of(json) or {}) do
-        redis.call('HSET', clients, client, id)
-      end
-    end
-  end
+  for i = 1, #given, 2 do write(given[i], given[i + 1]) end
+  announce_all()
 end
 
 -- Whether all of this server's data was written since it started.
@@ -94,9 +96,10 @@ function steps.merge(...)
     local newer = redis.call('HGET', records, id)
     local merged = newer or saved
     if clients and saved ~= '' and saved ~= newer then merged = merged_device(id, saved, newer) end
-    steps.write(id, merged)
+    write(id, merged)
     if merged ~= saved then changed[#changed + 1] = id end
   end
+  announce_all()
   journal(changed)
 end
 

@@ -36,9 +36,21 @@ local function fenced_off()
   return redis.error_reply('FENCED its data was replaced during the call')
 end
 
+-- The stream from which proxies learn which of their copies of devices are stale.
+local CHANGED = KEYS[3] and KEYS[3]:sub(1, -#'clients' - 1) .. 'changed'
+local MAX_CHANGED_ENTRIES, CHANGED_TTL_SECONDS = 1000, 24 * 3600
+
+local function announce(ids)
+  if not CHANGED then return end
+  local entry = redis.call('XADD', CHANGED, 'MAXLEN', MAX_CHANGED_ENTRIES, '*', 'ids', table.concat(ids, '\n'))
+  redis.call('EXPIRE', CHANGED, CHANGED_TTL_SECONDS)
+  return entry
+end
+
 -- `ids` are the records that were written. `change` is left out when it is itself a replay.
 local function journal(ids, change)
   if #ids == 0 then return end
+  announce(ids)
   redis.call('XADD', KEYS[1], 'MAXLEN', MAX_JOURNAL_ENTRIES, '*',
     'ids', cjson.encode(ids), 'change', change or '')
   redis.call('EXPIRE', KEYS[1], JOURNAL_TTL_SECONDS)

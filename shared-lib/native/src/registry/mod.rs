@@ -11,7 +11,7 @@ pub use change::Change;
 pub use events::EventWorker;
 pub use import::read_csv;
 use serde::Deserialize;
-use weir_core::tags::registry::{Device, Find, MAX_GROUPS};
+use weir_core::tags::registry::{Changed, Changes, Device, Find, MAX_GROUPS, id_hash};
 
 use crate::{
     DurableStore, Error, Name, Redis, Result,
@@ -20,6 +20,7 @@ use crate::{
 
 collection_script!(FIND, "find.lua");
 collection_script!(CHANGE, "change.lua");
+collection_script!(CHANGED, "changed.lua");
 
 pub(crate) static DEVICES: Kind = Kind {
     name: "devices",
@@ -97,6 +98,11 @@ impl Registry {
         };
         let entry = |found: Found| found.map(|(id, json)| Entry::parse(id, &json)).transpose();
         found.into_iter().map(|found| found.and_then(entry)).collect()
+    }
+
+    pub async fn changed(&self, since: &Changes) -> Result<Changed> {
+        let (cursor, ids): (_, Option<String>) = self.devices.read(&CHANGED, &since.cursor).await?;
+        Ok(Changed { cursor, devices: ids.map(|ids| ids.lines().map(id_hash).collect()) })
     }
 
     /// Redis may be empty or old, so its answer stands only for a device that Postgres never had.

@@ -8,6 +8,7 @@ use std::{
 use anyhow::Result;
 use bytes::Bytes;
 use futures_util::future::try_join_all;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use weir::{
     Postgres, Redis,
     idempotency::{AnswerKeys, Idempotency, Messages, Turn},
@@ -77,6 +78,32 @@ pub async fn grpc(address: &str, plan: Plan) -> Result<()> {
             body.flow_control().release_capacity(chunk?.len())?;
         }
         Ok(body.trailers().await?.is_some_and(|trailers| trailers["grpc-status"] == "0"))
+    })
+    .await
+}
+
+/// QoS 1 publishes of 100 bytes in MQTT 3.1.1. A call sends `in_flight` of them as one device, and
+/// waits for their acknowledgements.
+pub async fn mqtt(address: &str, in_flight: u8, plan: Plan) -> Result<()> {
+    let mut idle = Vec::new();
+    for number in 0..plan.callers {
+        let mut socket = tokio::net::TcpStream::connect(address).await?;
+        socket.set_nodelay(true)?;
+        socket
+            .write_all(format!("\x10\x12\0\x04MQTT\x04\x02\0\0\0\x06d{number:05}").as_bytes())
+            .await?;
+        anyhow::ensure!(socket.read_u32().await? == 0x2002_0000, "a CONNECT was refused");
+        idle.push(socket);
+    }
+    let publish = |id| [&b"\x32\x70\0\x08readings\0"[..], &[id], &[b'x'; 100]].concat();
+    let (publishes, idle) = (Vec::from_iter((1..=in_flight).flat_map(publish)), RefCell::new(idle));
+    let acks = Vec::from_iter((1..=in_flight).flat_map(|id| [0x40, 2, 0, id]));
+    plan.run(async |_| {
+        let (mut socket, mut got) = (idle.borrow_mut().pop().unwrap(), vec![0; acks.len()]);
+        socket.write_all(&publishes).await?;
+        socket.read_exact(&mut got).await?;
+        idle.borrow_mut().push(socket);
+        Ok(got == acks)
     })
     .await
 }

@@ -13,9 +13,13 @@ async fn main() -> Result<()> {
         ["grpc", address, callers, seconds, first] => {
             loads::grpc(address, loads::Plan::parse(callers, seconds, first)?).await
         }
+        ["mqtt", address, in_flight, callers, seconds, first] => {
+            loads::mqtt(address, in_flight.parse()?, loads::Plan::parse(callers, seconds, first)?)
+                .await
+        }
         ["claims", redis, postgres, callers, seconds, first] => {
             loads::claims(redis, postgres, loads::Plan::parse(callers, seconds, first)?).await
         }
-        _ => bail!("expected `application`, `grpc` or `claims`, with its arguments"),
+        _ => bail!("expected `application`, `grpc`, `mqtt` or `claims`, with its arguments"),
     }
 }
