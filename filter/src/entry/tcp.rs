@@ -32,8 +32,8 @@ impl TcpFilter {
         let Some(worker) = &self.worker else { return Action::Continue };
         let config = &worker.guards.config;
         if config.protocol == Protocol::Mqtt {
-            let link = Link::tcp(mqtt::new_session(config));
-            let connection = Connection::new(self.id, Transport::Tcp, link, &worker.vm.body_budget);
+            let connection =
+                Connection::new(self.id, Transport::Tcp, Link::tcp(), &worker.vm.body_budget);
             let task =
                 mqtt::serve_tcp(worker.guards.clone(), self.connection.insert(connection).clone());
             worker.runtime.executor.add_stream_task(self.id, task);

@@ -35,14 +35,16 @@ pub async fn when_ended(guards: &Guards, exchange: &Exchange<'_>, held: Vec<Held
             let Some(meter) = guards.config.settle_of(charge).and_then(|_| meters.next()) else {
                 return;
             };
-            match meter.reading(exchange.is_replayed()) {
-                Reading::Stands => {}
-                Reading::Free => charge.cost = 0,
-                Reading::Cost(cost) => charge.cost = cost,
-                Reading::Missing => {
+            let cost = match meter.reading(exchange.is_replayed()) {
+                Reading::Stands => charge.cost,
+                Reading::Free => 0,
+                Reading::Cost(cost) => cost,
+                Reading::Missing(otherwise) => {
                     guards.runtime.metrics.count(&charge.limit, LimitOutcome::Unsettled);
+                    otherwise.unwrap_or(charge.cost)
                 }
-            }
+            };
+            (charge.cost, charge.excess) = (cost, cost.saturating_sub(charge.cost));
         });
     }
 }

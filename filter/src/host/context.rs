@@ -10,12 +10,19 @@ use super::{
 
 thread_local! {
     static EFFECTIVE: Cell<ContextId> = const { Cell::new(0) };
+    static CALLBACKS: Cell<u64> = const { Cell::new(0) };
 }
 
 /// Must be called at the start of every callback.
 pub fn begin_callback(context: ContextId) {
     EFFECTIVE.set(context);
+    CALLBACKS.set(CALLBACKS.get().wrapping_add(1));
     clock::forget_reading();
+}
+
+/// Tells this callback from every other.
+pub fn callback_number() -> u64 {
+    CALLBACKS.get()
 }
 
 /// Points hostcalls at a context. Gives `false` if Envoy no longer has it.

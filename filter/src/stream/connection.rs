@@ -15,7 +15,7 @@ use std::{
 use serde_json::Value;
 use weir_core::{
     config::ConnectionFact,
-    mqtt::{Link, Malformed, Packet, Session},
+    mqtt::{Handshake, Link, Malformed, Packet, Session},
     tags::{Proxy, metadata},
 };
 
@@ -23,6 +23,7 @@ use super::event::{Event, Flow};
 use crate::{
     host::{
         abi::{ContextId, Side, Transport},
+        context,
         http::Http,
         pipe::Pipe,
         undocumented,
@@ -32,6 +33,8 @@ use crate::{
 
 /// What one connection may hold of packets that wait, of aliases and of refusals.
 const MAX_HELD_BYTES: usize = 4 << 20;
+/// Past this, what a client sends behind a packet that waits is left with Envoy.
+const MAX_READ_AHEAD: usize = 1 << 20;
 /// Less than this is not worth counting against the budget of all connections.
 const UNCOUNTED_BYTES: usize = 16 << 10;
 
@@ -73,6 +76,8 @@ struct State {
     is_unflushed: bool,
     /// See `Gate::Resumed`.
     must_pause: bool,
+    /// Envoy sends its buffer on only when this callback has ended, so until then it must stay.
+    resumed_in: Option<u64>,
     client_has_ended: bool,
     interruption: Option<Interruption>,
     reservation: Reservation,
@@ -95,6 +100,7 @@ impl Connection {
             read: 0,
             is_unflushed: false,
             must_pause: false,
+            resumed_in: None,
             client_has_ended: false,
             interruption: None,
             reservation: budget.reservation(id.into(), Need::New),
@@ -206,7 +212,7 @@ impl Connection {
     ) -> Result<(), Interruption> {
         self.until(false, |state, waker| match state.access {
             _ if !state.link.session.has_output() => Ok(Some(())),
-            Access::InCallback => {
+            _ if state.access == Access::InCallback || state.is_being_resumed() => {
                 waker.wake_by_ref();
                 Ok(None)
             }
@@ -217,13 +223,25 @@ impl Connection {
                     Ok(Some(()))
                 }
             }
-            Access::None => Ok(Some(())),
+            Access::InCallback | Access::None => Ok(Some(())),
         })
         .await
     }
 
-    pub async fn interrupted(&self) -> Result<Infallible, Interruption> {
-        self.until(false, |_, _| Ok(None)).await
+    /// For while a packet waits: keeps the client's acknowledgements flowing past it.
+    pub async fn pass_replies(&self, pings_too: bool) -> Result<Infallible, Interruption> {
+        loop {
+            self.until(false, |state, _| {
+                if state.link.heap_bytes() < MAX_READ_AHEAD {
+                    state.read_on()?;
+                }
+                let session = &mut state.link.session;
+                let is_accepted = session.handshake() == Handshake::Accepted;
+                Ok((is_accepted && session.let_replies_overtake(pings_too)).then_some(()))
+            })
+            .await?;
+            self.flush_early().await?;
+        }
     }
 
     /// Waits for something that the broker's packets decide, which may be the last that it sends.
@@ -284,6 +302,10 @@ impl State {
         is_open.then(|| Pipe::of(self.id, self.transport)).flatten().ok_or(Interruption::Closed)
     }
 
+    fn is_being_resumed(&self) -> bool {
+        self.resumed_in == Some(context::callback_number())
+    }
+
     fn is_ending(&self) -> bool {
         self.client_has_ended || self.link.has_closed()
     }
@@ -311,6 +333,7 @@ impl State {
     fn flush_all(&mut self, waker: &Waker) -> Result<(), Interruption> {
         match self.access {
             Access::InCallback if self.must_pause => waker.wake_by_ref(),
+            Access::Paused if self.is_unflushed && self.is_being_resumed() => waker.wake_by_ref(),
             Access::InCallback | Access::Paused if self.is_unflushed => {
                 self.flush()?;
                 self.is_unflushed = false;
@@ -326,6 +349,7 @@ impl State {
         (self.buffered, self.read) = (0, 0);
         if self.access == Access::Paused {
             pipe.resume().ok_or(Interruption::Failed)?;
+            self.resumed_in = Some(context::callback_number());
         }
         // Only a network filter that has paused keeps its buffer.
         if self.access == Access::InCallback || self.transport == Transport::Http {

@@ -197,7 +197,7 @@ async fn a_proxy_that_catches_up_gets_its_tokens_back_when_the_store_does() {
             let mut counter = Counter::default();
             let mut local = counter.open(terms, 0);
             local.catch_up(0, &store);
-            let (wait, _) = local.judge(&super::charge(0, quota, 1), [0; 8]);
+            let (wait, _) = local.judge(&super::charge(0, quota, 1), [0; 8], 0);
             assert_eq!(local.verdict(wait), store);
             assert_eq!(counter.open(terms, store.reset).verdict(Wait::None).remaining, 5);
         }

@@ -171,3 +171,36 @@ async fn a_delay_admits_those_whose_turn_comes_within_it() {
     })
     .await;
 }
+
+#[tokio::test]
+async fn one_keys_queue_does_not_starve_a_shared_limit() {
+    let paced = json!({ "name": "paced", "per": ["device"], "window": { "max": 1, "period": "2s" }, "delay": "40s" });
+    let shared = json!({ "name": "shared", "window": { "max": 8, "period": "1s" } });
+    let stack = Stack::start(json!({ "limits": [paced, shared] })).await;
+    let others = async {
+        weir_tests::sleep_ms(1100).await;
+        for device in ["a", "b", "c", "d", "e"] {
+            assert_eq!(from(&stack, device).await.status, 200);
+        }
+    };
+    tokio::select! {
+        _ = at_once(8, || from(&stack, "greedy")) => panic!("the queue has ended"),
+        () = others => {}
+    }
+}
+
+#[tokio::test]
+async fn a_cost_is_charged_though_its_hold_or_its_number_is_lost() {
+    let limit = tokens(&json!({ "header": "x-cost", "otherwise": 100 }));
+    let stack = Stack::start(json!({ "limits": [limit], "limit_headers": "x-ratelimit" })).await;
+    let lose_the_hold = async {
+        stack.app.until_runs(1).await;
+        stack.redis.run::<()>(&["FLUSHALL"]).await;
+        stack.app.release();
+    };
+    let call = slow(from(&stack, "d1")).header("x-reply-header", "x-cost: 501");
+    tokio::join!(call.into_future(), lose_the_hold);
+    until_remaining(&stack, "d1", 500).await;
+    from(&stack, "d1").await;
+    until_remaining(&stack, "d1", 400).await;
+}

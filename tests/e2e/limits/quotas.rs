@@ -9,6 +9,7 @@ use weir_tests::{Redis, Stack, Value, eventually, json};
 use super::{
     from,
     twins::{START, Twins},
+    with,
 };
 use crate::{at_once, in_turn, passed, statuses};
 
@@ -66,4 +67,54 @@ async fn usage_is_exported_and_outlives_redis() {
     stack.weir("limit reset plan device=007").await;
     eventually("the refusal is forgotten", async || from(&stack, "007").await.status == 200).await;
     eventually("the reset is saved", async || used().await == 6).await;
+}
+
+#[tokio::test]
+async fn what_is_used_around_a_loss_of_redis_is_all_billed_and_then_counts() {
+    let stack = Stack::with_postgres(with(monthly(30), json!({ "leases": false }))).await;
+    let (other, _service) = stack.another_proxy().await;
+    assert_eq!(passed(&in_turn(10, || from(&stack, "d1")).await), 10);
+    stack.redis.run::<()>(&["FLUSHALL"]).await;
+    assert_eq!(passed(&in_turn(10, || from(&other.client, "d1")).await), 10);
+    eventually("all is billed", async || stack.weir("limit usage").await[0]["used"] == 20).await;
+    weir_tests::sleep_ms(500).await;
+    assert_eq!(passed(&in_turn(20, || from(&other.client, "d1")).await), 10);
+}
+
+#[tokio::test]
+async fn each_calendar_is_billed_by_itself() {
+    let stack = Stack::with_postgres(monthly(30)).await;
+    in_turn(2, || from(&stack, "d1")).await;
+    let mut daily = monthly(30);
+    daily["limits"][0]["quota"]["every"] = "day".into();
+    assert!(stack.reload(daily).await);
+    in_turn(3, || from(&stack, "d1")).await;
+    eventually("both are saved", async || {
+        let rows = stack.weir("limit usage").await;
+        [2, 3].iter().all(|used| rows.as_array().unwrap().iter().any(|row| row["used"] == *used))
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn leases_and_requests_in_flight_are_billed_across_a_restart_of_redis() {
+    let mut filter = monthly(100_000);
+    let settling =
+        json!({ "name": "tokens", "match": { "path": "/slow" }, "settle": { "header": "x-cost" } });
+    let settling = with(filter["limits"][0].clone(), settling);
+    filter["limits"].as_array_mut().unwrap().push(settling);
+    let stack = Stack::with_postgres(filter).await;
+    let slow = stack.get("/slow").header("x-device", "d1").header("x-reply-when", "released");
+    let busy = async {
+        let client = stack.keep_alive();
+        assert_eq!(passed(&in_turn(300, || from(&client, "d1")).await), 300);
+        stack.redis.restart().await;
+        stack.app.release();
+    };
+    tokio::join!(slow.header("x-reply-header", "x-cost: 70").into_future(), busy);
+    eventually("all is billed", async || {
+        let rows = stack.weir("limit usage").await;
+        [&rows[0]["used"], &rows[1]["used"]] == [301, 70]
+    })
+    .await;
 }

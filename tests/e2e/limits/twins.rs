@@ -116,7 +116,7 @@ fn any_limit() -> impl Strategy<Value = Charge> {
 async fn both_agree_on_holds_leases_bans_and_delays_over_several_limits() {
     let action = prop_oneof![
         8 => prop_oneof![Just(0), 0..9_u32].prop_map(|lease| Action::Take { lease }),
-        4 => Just(Action::Settle { leased: 0 }),
+        4 => Just(Action::SETTLE),
         1 => prop::sample::select(&[Action::Look, Action::Renew, Action::Renew, Action::Debt, Action::Reset][..]),
     ];
     let pause = prop_oneof![8 => 0..SECOND, 3 => 0..15 * SECOND, 1 => 0..900 * SECOND];
@@ -135,6 +135,7 @@ async fn both_agree_on_holds_leases_bans_and_delays_over_several_limits() {
             let charges = limits.iter().zip(case * 4..).map(|(limit, key)| Charge {
                 key: key.to_le_bytes(),
                 cost: if limit.is_slot() { 1 } else { cost },
+                excess: if limit.settles { cost / 2 } else { 0 },
                 ..limit.clone()
             });
             let id = [if is_new { requests } else { requests + 1 - age }; 8];
@@ -170,7 +171,9 @@ async fn leases_that_are_spent_at_their_worst_moment_exceed_no_limit() {
         for (id, (pause, is_late)) in (0..).zip(steps) {
             now += pause;
             for (ends, id, lease) in Vec::from_iter(open.extract_if(.., |lease| lease.0 <= now)) {
-                twins.decide(request(id, lease, Action::Settle { leased: lease }), ends).await;
+                twins
+                    .decide(request(id, lease, Action::Settle { leased: lease, age_ms: 0 }), ends)
+                    .await;
             }
             let Ruling { verdicts, lease, .. } =
                 twins.decide(request(id, 1, Action::Take { lease: 50 }), now).await;

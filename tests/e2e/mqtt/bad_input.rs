@@ -19,16 +19,22 @@ async fn bad_input_closes_only_its_own_connection() {
         device.send(bytes).await;
         assert_eq!(device.next().await, None);
     }
-    let later_bytes: [&[u8]; 3] =
-        [&[0x30, 0xff, 0xff, 0xff, 0xff, 1], &[0x30, 3, 0, 9, b't'], &[0x36, 5, 0, 1, b't', 0, 1]];
+    let later_bytes: [&[u8]; 5] = [
+        // A publish inside a PINGREQ, and inside a PUBACK.
+        &[0xc0, 5, 0x30, 3, 0, 1, b't'],
+        &[0x40, 7, 0, 1, 0x30, 3, 0, 1, b't'],
+        &[0x30, 0xff, 0xff, 0xff, 0xff, 1],
+        &[0x30, 3, 0, 9, b't'],
+        &[0x36, 5, 0, 1, b't', 0, 1],
+    ];
     for bytes in later_bytes {
         let mut device = fleet.connect(4, "d1").await;
         device.send(&[&device.publish(0, 0, "before", b"it"), bytes].concat()).await;
         assert_eq!(device.next().await, None);
     }
     assert_eq!(neighbour.publish_many(1, "t").await, [0]);
-    assert_eq!(fleet.watcher.messages().await, ["before it", "before it", "before it", "t 1"]);
-    for (outcome, count) in [("not_mqtt", 2), ("connect_timeout", 2), ("malformed", 3)] {
+    assert_eq!(fleet.watcher.messages().await, [["before it"; 5].as_slice(), &["t 1"]].concat());
+    for (outcome, count) in [("not_mqtt", 2), ("connect_timeout", 2), ("malformed", 5)] {
         fleet.stack.envoy.counts(&format!("mqtt__connections__{outcome}"), count).await;
     }
     fleet.stack.envoy.process.logs("closing an MQTT connection").await;

@@ -1,6 +1,9 @@
 //! Limits on connections, who is charged, and presence.
 
-use weir_tests::{Value, eventually, json, mqtt::Device};
+use weir_tests::{
+    Value, eventually, join_all, json,
+    mqtt::{Device, PINGREQ, PINGRESP},
+};
 
 use super::{Fleet, QUOTA_EXCEEDED, hourly};
 use crate::limits::with;
@@ -81,4 +84,29 @@ async fn presence_survives_a_takeover_through_another_proxy_and_ends_when_a_prox
     other.process.kill();
     weir_tests::sleep_ms(15_000).await;
     eventually("its term runs out", async || !is_online().await).await;
+}
+
+#[tokio::test]
+async fn connects_that_race_from_one_address_stay_within_their_limit() {
+    let connects = json!({ "match": { "mqtt": { "packets": ["connect"] } } });
+    let fleet = Fleet::limited(with(hourly(2), connects)).await;
+    let tries = (0..30).map(|_| Device::try_connect(fleet.stack.address, 4, "d1"));
+    assert!((1..=2).contains(&join_all(tries).await.iter().flatten().count()));
+}
+
+#[tokio::test]
+async fn a_client_whose_publishes_are_dropped_is_kept_alive() {
+    let fleet = Fleet::limited(hourly(1)).await;
+    let mut device = Device::open(fleet.stack.address, 4).await;
+    let mut hello = device.hello("d1", None);
+    // A keep-alive of one second.
+    hello[11] = 1;
+    device.send(&hello).await;
+    device.next().await;
+    for _ in 0..80 {
+        device.send(&device.publish(0, 0, "t", b"")).await;
+        weir_tests::sleep_ms(100).await;
+    }
+    device.send(&PINGREQ).await;
+    assert_eq!(device.next().await, Some(PINGRESP.into()));
 }

@@ -157,3 +157,19 @@ async fn an_override_a_dry_run_and_an_outage_work_as_for_http() {
     sleep_ms(1100).await;
     assert_eq!(fleet.connect(5, "d2").await.publish_many(3, "t").await, [0, 0, QUOTA_EXCEEDED]);
 }
+
+#[tokio::test]
+async fn replies_overtake_a_publish_that_waits_and_outlast_one_that_closes() {
+    let paced =
+        json!({ "name": "paced", "per": ["client"], "window": { "max": 1, "period": "4s" } });
+    let mut fleet = Fleet::start(json!({ "limits": [paced, hourly(2)] })).await;
+    let mut device = fleet.connect(4, "d1").await;
+    device.send(&[1, 2, 3].map(|id| device.publish(2, id, "t", b"x")).concat()).await;
+    for id in [1, 2] {
+        assert_eq!(device.next().await.unwrap(), [0x50, 2, 0, id]);
+        device.send(&[0x62, 2, 0, id]).await;
+        assert_eq!(device.next().await.unwrap(), [0x70, 2, 0, id]);
+    }
+    assert_eq!(device.next().await, None);
+    assert_eq!(fleet.watcher.messages().await, ["t x", "t x"]);
+}

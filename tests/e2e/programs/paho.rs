@@ -61,5 +61,10 @@ async fn another_broker_is_guarded_over_tcp_and_websocket() {
             let codes = publish(&stack, address, transport, (4, qos, bytes)).await;
             assert_eq!(codes, json!(vec![0; acknowledged]));
         }
+        if listener == "ws" {
+            let mut command = python("paho_once.py");
+            command.args([stack.address, address].map(|it| it.to_string()));
+            assert_eq!(run_client(command).await, json!(vec!["readings"; 10]));
+        }
     }
 }

@@ -1,7 +1,8 @@
 //! Closes a connection, and says why.
 
-use std::time::Duration;
+use std::{future::pending, pin::pin, time::Duration};
 
+use futures_util::future::select;
 use strum::IntoStaticStr;
 use weir_core::{
     mqtt::{Handshake, Malformed},
@@ -80,7 +81,9 @@ pub async fn close(guards: &Guards, connection: &Connection, ending: Ending) {
         }
         Ending::ConnectTimeout => (
             Some(ConnectionOutcome::ConnectTimeout),
-            Some(&"the broker had not accepted it by `mqtt.connect_timeout`"),
+            Some(
+                &"its CONNECT, or the broker's answer, did not come within `mqtt.connect_timeout`",
+            ),
         ),
         Ending::Rejected => (Some(ConnectionOutcome::Rejected), None),
         Ending::Refused(reason) => (Some(ConnectionOutcome::Refused(*reason)), None),
@@ -97,7 +100,15 @@ pub async fn close(guards: &Guards, connection: &Connection, ending: Ending) {
         connection.flush_last().await;
         let acknowledged =
             connection.until_broker(|session| session.is_acknowledged().then_some(()));
-        runtime.timers.timeout(WAIT_FOR_ACKS, acknowledged).await.ok();
+        // A QoS 2 publish is delivered only once its PUBREL has gone on too.
+        let replies = async {
+            if matches!(ending, Ending::Refused(_)) {
+                connection.pass_replies(false).await
+            } else {
+                pending().await
+            }
+        };
+        runtime.timers.timeout(WAIT_FOR_ACKS, select(pin!(acknowledged), pin!(replies))).await.ok();
     }
     runtime.timers.sleep(LINGER).await;
     connection.close().await;

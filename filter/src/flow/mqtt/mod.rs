@@ -1,5 +1,7 @@
 //! One MQTT connection, from its CONNECT to its end, over TCP or inside a WebSocket.
 
+mod advance;
+mod early;
 mod ending;
 mod handshake;
 mod packets;
@@ -11,18 +13,13 @@ use futures_util::future::join;
 use weir_core::{
     config::Policy,
     http::{Headers, Request},
-    mqtt::{Link, PacketType, Session},
+    mqtt::Link,
     tags::{Tags, describe},
 };
 
 use super::guards::Guards;
 use crate::stream::{Connection, Exchange, Watch};
-use ending::Ending;
 use packets::Packets;
-
-pub fn new_session(config: &Policy) -> Session {
-    Session::new(config.limits.iter().any(|limit| limit.matches.is_about(PacketType::Subscribe)))
-}
 
 /// Whether the request opens a WebSocket whose MQTT, if it carries any, must be read.
 pub fn may_be_within(config: &Policy, request: &Request) -> bool {
@@ -49,9 +46,8 @@ pub async fn serve_websocket<'g>(guards: &'g Guards, exchange: &mut Exchange<'_>
         return;
     }
     let names_mqtt = |name: &[u8]| name.to_ascii_lowercase().starts_with(b"mqtt");
-    let is_named = request.headers.members("sec-websocket-protocol").all(names_mqtt)
-        && request.headers.has("sec-websocket-protocol");
-    let connection = stream.open_tunnel(Link::websocket(new_session(&guards.config), is_named));
+    let is_named = request.headers.members("sec-websocket-protocol").any(names_mqtt);
+    let connection = stream.open_tunnel(Link::websocket(is_named));
     stream.watch(Watch::Status);
     exchange.forward();
 
@@ -77,12 +73,9 @@ async fn serve<'g>(
     read_tags: impl FnOnce() -> Tags<'g>,
 ) {
     let mut packets = Packets::new(guards, connection, upgrade);
-    let timeout = guards.config.mqtt.connect_timeout.duration();
     // Each stage is boxed, so that an idle connection keeps room for none.
-    let handshake =
-        Box::pin(guards.runtime.timers.timeout(timeout, handshake::run(&mut packets, read_tags)));
-    let ending = match handshake.await {
-        Ok(Ok(_slots)) => {
+    let ending = match Box::pin(handshake::run(&mut packets, read_tags)).await {
+        Ok(_slots) => {
             guards.runtime.metrics.count(ending::RULE, ConnectionOutcome::Accepted);
             let tags = &packets.tags;
             connection.http().inspect(|it| {
@@ -93,8 +86,7 @@ async fn serve<'g>(
             let _online = client.map(|client| guards.presence.connect(client));
             packets.run().await
         }
-        Ok(Err(ending)) => ending,
-        Err(_) => Ending::ConnectTimeout,
+        Err(ending) => ending,
     };
     Box::pin(ending::close(guards, connection, ending)).await;
 }

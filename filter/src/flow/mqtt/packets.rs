@@ -12,7 +12,7 @@ use weir_core::{
     time::Instant,
 };
 
-use super::ending::Ending;
+use super::{advance::Advance, ending::Ending};
 use crate::{
     flow::guards::Guards, guards::limits::Held, host::clock, runtime::yield_now, stream::Connection,
 };
@@ -27,15 +27,20 @@ const REFUSALS_PER_PAUSE: u32 = 512;
 const PAUSE: Duration = Duration::from_millis(5);
 /// Sending on reads what has come meanwhile, so past this a pause would only let more pile up.
 const MAX_BACKLOG_TO_PAUSE: usize = 1 << 20;
+/// A client that is publishing sends no pings, so the broker would think one that is refused dead.
+const KEEP_ALIVE_EVERY: Duration = Duration::from_millis(400);
 
 pub struct Packets<'g, 'c> {
     pub guards: &'g Guards,
     pub connection: &'c Connection,
-    upgrade: Option<&'c Request>,
+    pub upgrade: Option<&'c Request>,
     pub tags: Tags<'g>,
+    /// For a WebSocket's first publish.
+    pub advance: Option<Box<Advance>>,
     /// When the oldest packet that has not gone on was admitted.
     oldest_admitted: Instant,
     refusals: u32,
+    last_prompt: Instant,
 }
 
 impl<'g, 'c> Packets<'g, 'c> {
@@ -49,8 +54,10 @@ impl<'g, 'c> Packets<'g, 'c> {
             connection,
             upgrade,
             tags: Tags::default(),
+            advance: None,
             oldest_admitted: Instant::default(),
             refusals: 0,
+            last_prompt: Instant::default(),
         }
     }
 
@@ -59,6 +66,15 @@ impl<'g, 'c> Packets<'g, 'c> {
         let (mut turn_began, mut in_turn) = (clock::now(), 0);
         loop {
             let resting = self.guards.runtime.rest();
+            if let Some(advance) = &self.advance {
+                let (timers, left) =
+                    (&self.guards.runtime.timers, advance.ends.since(clock::now()));
+                if left.is_zero()
+                    || Box::pin(timers.timeout(left, self.connection.next_packet())).await.is_err()
+                {
+                    self.advance = None;
+                }
+            }
             let packet = match self.connection.next_packet().await {
                 Ok(packet) => packet,
                 Err(interruption) => return interruption.into(),
@@ -94,9 +110,13 @@ impl<'g, 'c> Packets<'g, 'c> {
         let (connection, max_wait) = (self.connection, self.guards.config.mqtt.max_wait.micros());
         let (can_refuse, flush_at) =
             (connection.session().can_refuse(&packet), self.oldest_admitted + MAX_BUNCHING);
-        let timers = &self.guards.runtime.timers;
+        let (timers, limits) = (&self.guards.runtime.timers, &self.guards.config.limits);
         let charged = async {
             let mut selection = self.select(&packet).await?;
+            let is_free = selection.charges.is_empty() && selection.refusals.is_empty();
+            if self.advance.take_if(|_| !is_free).is_some_and(|advance| advance.spend(&selection)) {
+                return Ok(None);
+            }
             for charge in &mut selection.charges {
                 let has_turns = !matches!(charge.quota.algorithm(), Algorithm::Calendar(..));
                 charge.delay = match can_refuse {
@@ -113,7 +133,9 @@ impl<'g, 'c> Packets<'g, 'c> {
                 timers.sleep(flush_at.since(clock::now())).await;
                 connection.flush_early().await?;
             }
-            connection.interrupted().await
+            // Some clients ping to learn that what they sent has arrived, which a mere trip must not spoil.
+            let may_wait_long = !can_refuse || limits.iter().any(|limit| limit.delay > 0);
+            connection.pass_replies(may_wait_long).await
         };
         let verdict = match select(pin!(charged), pin!(flushed)).await {
             Either::Left((verdict, _)) => verdict,
@@ -126,6 +148,10 @@ impl<'g, 'c> Packets<'g, 'c> {
                     matches!(refusal.reason, Reason::LimitExceeded | Reason::CostTooHigh);
                 self.refusals = self.refusals.saturating_add(1);
                 self.note_output();
+                if clock::now() >= self.last_prompt + KEEP_ALIVE_EVERY {
+                    self.last_prompt = clock::now();
+                    connection.session().prompt_broker();
+                }
                 Ok(connection.session().refuse(&packet, is_over_limit)?)
             }
             Err(refusal) => Err(refusal.into()),

@@ -86,7 +86,7 @@ impl Holds {
         // The renewal may have come after the settlement, and so put a slot back.
         request.charges.retain(Charge::is_slot);
         if !request.charges.is_empty() && !self.open.borrow().contains_key(&request.id) {
-            self.store.settle(Charges { action: Action::Settle { leased: 0 }, ..request }, place);
+            self.store.settle(Charges { action: Action::SETTLE, ..request }, place);
         }
     }
 }
@@ -102,7 +102,7 @@ impl Held {
 impl Drop for Held {
     fn drop(&mut self) {
         if let Some(Entry { charges, place, .. }) = self.holds.open.borrow_mut().remove(&self.id) {
-            let request = Charges { charges, id: self.id, action: Action::Settle { leased: 0 } };
+            let request = Charges { charges, id: self.id, action: Action::SETTLE };
             self.holds.store.settle(request, place);
         }
     }

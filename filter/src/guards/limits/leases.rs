@@ -158,8 +158,10 @@ impl Leases {
     }
 
     fn give_back(&self, Lease { charges, id, place, requests, .. }: Lease) {
-        self.store
-            .settle(Charges { charges, id, action: Action::Settle { leased: requests } }, place);
+        self.store.settle(
+            Charges { charges, id, action: Action::Settle { leased: requests, age_ms: 0 } },
+            place,
+        );
     }
 }
 

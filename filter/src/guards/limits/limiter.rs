@@ -4,6 +4,7 @@ use std::{cell::RefCell, ops::RangeInclusive, rc::Rc, time::Duration};
 
 use weir_core::{
     config::Policy,
+    digest::ShortDigest,
     limits::{self, Action, Charge, Charges, Refusals, Ruling, Selection, Verdicts},
     refusal::Refusal,
     tags::Tags,
@@ -62,8 +63,7 @@ impl Drop for Question<'_> {
             let has_lease = self.request.action != Action::Take { lease: 0 };
             let holding = self.request.charges.iter().filter(|charge| charge.settles || has_lease);
             let charges = holding.map(|charge| Charge { cost: 0, ..charge.clone() }).collect();
-            let request =
-                Charges { charges, id: self.request.id, action: Action::Settle { leased: 0 } };
+            let request = Charges { charges, id: self.request.id, action: Action::SETTLE };
             self.store.settle(request, self.place);
         }
     }
@@ -114,11 +114,16 @@ impl Limiter {
         Ok(decision)
     }
 
-    /// The refusal that [`Self::charge`] would give, with nothing charged.
-    pub async fn look(&self, mut selection: Selection<'_>, tags: &Tags<'_>) -> Result<(), Refusal> {
+    /// The refusal that [`Self::charge`] would give, with nothing charged. Otherwise gives the
+    /// tightest counter, and how many such requests it has room for.
+    pub async fn look(
+        &self,
+        mut selection: Selection<'_>,
+        tags: &Tags<'_>,
+    ) -> Result<Option<(ShortDigest, u64)>, Refusal> {
         self.check(&mut selection)?;
         if selection.charges.is_empty() {
-            return Ok(());
+            return Ok(None);
         }
         selection.label(tags);
         let mut decision = match self.recall(&selection.charges) {
@@ -128,7 +133,11 @@ impl Limiter {
             None => Box::pin(self.ask(selection.charges, Action::Look)).await?,
         };
         self.conclude(&mut decision, None);
-        decision.refusal.map_or(Ok(()), Err)
+        let enforced = decision.charges.iter().zip(decision.verdicts).filter(|(it, _)| it.enforced);
+        let rooms = enforced.filter_map(|(charge, verdict)| {
+            Some((charge.key, verdict?.remaining.checked_div(charge.cost.into())?.max(1)))
+        });
+        decision.refusal.map_or(Ok(rooms.min_by_key(|(_, room)| *room)), Err)
     }
 
     /// Refuses a request that an enforced limit cannot count.

@@ -92,8 +92,10 @@ impl Shadow {
         let Some(verdict) = note.verdict.after(micros(clock::now().since(note.heard))) else {
             return true;
         };
+        // What was used of a larger override must not fill the limit's own size.
+        let own = if verdict.size > note.quota.size() { 0 } else { note.own };
         let written = self.local.change(&[(key, note.quota)], &mut |counters| {
-            counters.iter_mut().for_each(|counter| counter.catch_up(note.own, &verdict));
+            counters.iter_mut().for_each(|counter| counter.catch_up(own, &verdict));
         });
         written != Err(Failure::Contended)
     }

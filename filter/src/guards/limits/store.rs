@@ -4,16 +4,21 @@ use std::{rc::Rc, time::Duration};
 
 use weir_core::{
     config::{OnOutage, Percent, Policy},
-    limits::{self, Action, Charge, Charges, HOLD_TERM, Ruling},
+    limits::{self, Action, Algorithm, Charge, Charges, HOLD_TERM, Ruling},
     outage::Probe,
     refusal::Refusal,
+    time::Instant,
 };
 
 use super::{debts::Debts, local::LocalCounters, outcome::LimitOutcome, shadow::Shadow};
-use crate::runtime::{NoAnswer, Outages, Runtime, Unanswered};
+use crate::{
+    host::clock,
+    runtime::{NoAnswer, Outages, Runtime, Unanswered},
+};
 
 const RETRY_PAUSES: std::ops::RangeInclusive<Duration> =
     Duration::from_millis(20)..=Duration::from_millis(500);
+const SETTLE_QUOTAS_FOR: Duration = Duration::from_secs(120);
 
 /// Where a request may have holds.
 #[derive(Clone, Copy, Debug, Default)]
@@ -22,6 +27,8 @@ pub struct Place {
     pub is_local: bool,
     /// It was admitted in an outage, so the store is owed what it turns out to cost.
     is_owed: bool,
+    /// When the store said that it had placed them.
+    placed: Option<Instant>,
 }
 
 pub struct Store {
@@ -82,6 +89,7 @@ impl Store {
                 return Box::pin(self.fall_back(request, place, counted)).await;
             }
         };
+        place.placed = Some(clock::now());
         // Another worker may have fallen back while this request waited for the store.
         if limits::admits(charges, &ruling.verdicts) && self.is_owed(charges) {
             ruling.lease = 0;
@@ -184,18 +192,32 @@ impl Store {
                 store.owe(&request, &ruling, |charge| place.is_owed && !charge.is_slot());
             }
             if place.is_in_store {
-                store.settle_in_store(&request, place).await;
+                store.settle_in_store(request, place).await;
             }
         });
     }
 
-    /// Gives up once the holds have run out by themselves.
-    async fn settle_in_store(&self, request: &Charges, place: Place) {
+    async fn settle_in_store(&self, mut request: Charges, place: Place) {
         let part = Probe::of(&request.charges);
-        let mut backoff = self.runtime.backoff(RETRY_PAUSES, Duration::from_micros(HOLD_TERM));
+        let is_billed = request
+            .charges
+            .iter()
+            .any(|it| matches!(it.quota.algorithm(), Algorithm::Calendar(..)));
+        // Any other's holds have run out by then.
+        let patience = if is_billed { SETTLE_QUOTAS_FOR } else { Duration::from_micros(HOLD_TERM) };
+        let mut backoff = self.runtime.backoff(RETRY_PAUSES, patience);
+        // Of a settlement, only its excess would count twice.
+        let mut may_be_paid = place.is_owed;
         loop {
-            match self.outages.ask(request, &part).await {
-                Ok(ruling) => return self.follow(request, &ruling, place.is_local),
+            request.charges.iter_mut().filter(|_| may_be_paid).for_each(|it| it.excess = 0);
+            if let (Action::Settle { age_ms, .. }, Some(placed)) =
+                (&mut request.action, place.placed)
+            {
+                *age_ms = clock::now().since(placed).as_millis() as u32 + 1;
+            }
+            may_be_paid |= !self.outages.is_down(&part);
+            match self.outages.ask(&request, &part).await {
+                Ok(ruling) => return self.follow(&request, &ruling, place.is_local),
                 Err(_) if backoff.wait().await => {}
                 Err(_) => return,
             }

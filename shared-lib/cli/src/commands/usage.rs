@@ -6,10 +6,10 @@ use std::{
     time::{SystemTime, UNIX_EPOCH},
 };
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use serde_json::json;
-use weir::limits::{Operator, PeriodUsage};
-use weir_core::time::micros;
+use weir::limits::{KnownLimit, Operator, PeriodUsage};
+use weir_core::{limits::Algorithm, time::micros};
 
 use crate::{
     output::{Output, format_epoch},
@@ -32,6 +32,14 @@ pub async fn run(Args { limit, scope }: Args, output: Output) -> Result<()> {
     let operator =
         Operator::new(scope.scope.redis.open()?, scope.scope.namespace).with_store(Some(store));
     let (limit, now) = (limit.as_deref(), micros(SystemTime::now().duration_since(UNIX_EPOCH)?));
+    if let Some(name) = limit {
+        let is_quota = |known: &KnownLimit| {
+            known.name == name && matches!(known.quota.algorithm(), Algorithm::Calendar(..))
+        };
+        let is_known = !operator.usage(limit, now, None).await?.is_empty()
+            || operator.limits().await?.iter().any(is_quota);
+        ensure!(is_known, "no quota named {name:?} has been used in this period or the last");
+    }
     let mut out = BufWriter::new(stdout());
     let each_row = async |write: &mut dyn FnMut(&PeriodUsage) -> Result<()>| {
         let mut page = operator.usage(limit, now, None).await?;

@@ -4,8 +4,9 @@ use std::{collections::BTreeSet, path::PathBuf, slice, time::Duration};
 
 use anyhow::{Result, ensure};
 use weir_core::{
-    config::{Policy, Protocol, Span},
+    config::{Limit, Policy, Protocol, Span},
     idempotency::carried,
+    limits::Algorithm,
 };
 
 use super::{
@@ -154,7 +155,11 @@ fn ingress(args: &Args, config: &Policy, json: &str) -> Listener {
         stat_prefix: Some("ingress".into()),
         // Otherwise Envoy takes the client's address from a header that the client wrote.
         use_remote_address: Some(true),
-        stream_idle_timeout: Some(parts::idle_timeout(config, args.idle_timeout, IDLE_TIMEOUT)),
+        stream_idle_timeout: Some(parts::idle_timeout(
+            config,
+            args.idle_timeout,
+            if config.reads_mqtt() { MQTT_IDLE_TIMEOUT } else { IDLE_TIMEOUT },
+        )),
         upgrade_configs: Some(vec![UpgradeConfig { upgrade_type: "websocket" }]),
         route_config: Some(routes(config).into()),
         http_filters,
@@ -172,6 +177,8 @@ fn ingress(args: &Args, config: &Policy, json: &str) -> Listener {
 }
 
 fn routes(config: &Policy) -> RouteConfiguration {
+    let is_slots = |limit: &Limit| limit.quota.algorithm() == Algorithm::Concurrent;
+    let has_streams = config.limits.iter().any(|limit| limit.settle.is_some() || is_slots(limit));
     let mirror_service = config.service.iter().filter(|_| config.grpc_replay);
     let mut routes = Vec::from_iter(mirror_service.map(|it| parts::mirror_route(&it.cluster)));
     routes.push(Route {
@@ -179,8 +186,11 @@ fn routes(config: &Policy) -> RouteConfiguration {
         r#match: RouteMatch { prefix: Some("/".into()), ..Default::default() },
         route: Some(RouteAction {
             cluster: APPLICATION.into(),
-            // A route's default of 15 s would cut a detached request short.
-            timeout: parts::max_detach_timeout(config).map(Into::into),
+            // A route's default of 15 s would cut a stream or a detached request short.
+            timeout: has_streams
+                .then_some(Duration::ZERO)
+                .or(parts::max_detach_timeout(config))
+                .map(Into::into),
         }),
         request_body_buffer_limit: config.reads_mqtt().then_some(WEBSOCKET_BUFFER_BYTES),
     });

@@ -1,6 +1,6 @@
 //! Checks that a limit's settings fit one another and the filter's protocol.
 
-use super::{Cost, Limit, Protocol, file};
+use super::{Cost, Limit, Protocol, TagSource, file};
 use crate::{SECOND, limits::Algorithm, mqtt::PacketType};
 
 /// Says which packets an MQTT limit is about, if it does not.
@@ -24,6 +24,8 @@ pub(super) fn fault(limit: &Limit, config: &file::Config) -> Option<(&'static st
     let (mqtt, is_about) = (limit.matches.mqtt.as_ref(), |packet| limit.matches.is_about(packet));
     let has_topics = is_about(PacketType::Publish) || is_about(PacketType::Subscribe);
     let is_mqtt_tag = |name| config.tags.get(name).is_some_and(|tag| tag.source.is_mqtt());
+    let is_topic_tag =
+        |name| config.tags.get(name).is_some_and(|tag| matches!(tag.source, TagSource::Topic(_)));
     [
         (
             is_calendar && config.service.is_none(),
@@ -61,6 +63,11 @@ pub(super) fn fault(limit: &Limit, config: &file::Config) -> Option<(&'static st
             mqtt.is_some() && !has_topics && !is_about(PacketType::Connect),
             ".match.mqtt.packets",
             "at least one packet",
+        ),
+        (
+            is_about(PacketType::Connect) && limit.per.iter().any(is_topic_tag),
+            ".per",
+            "no `topic` tag beside \"connect\", which has no topic",
         ),
         (is_slots && has_topics, ".match.mqtt.packets", "only \"connect\" on `concurrent`"),
         (

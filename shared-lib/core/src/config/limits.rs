@@ -67,6 +67,7 @@ pub struct Settle {
     /// Empty for all.
     pub statuses: Vec<RangeInclusive<u16>>,
     pub cost: Option<CostSource>,
+    pub otherwise: Option<u32>,
 }
 
 #[derive(Clone, Debug)]
@@ -91,6 +92,8 @@ struct SettleJson {
     header: Option<HeaderName>,
     /// The true cost is at this pointer, in the body or in the last event that has it.
     json: Option<Pointer>,
+    /// The cost of a response that lacks the number, or is cut off before it. Default: `cost`.
+    otherwise: Option<u32>,
 }
 
 impl TryFrom<SettleJson> for Settle {
@@ -100,6 +103,9 @@ impl TryFrom<SettleJson> for Settle {
     fn try_from(json: SettleJson) -> Result<Self, Self::Error> {
         let cost = match (json.header, json.json, &json.statuses) {
             (Some(_), Some(_), _) => return Err("expected only one of `header` and `json`"),
+            (None, None, _) if json.otherwise.is_some() => {
+                return Err("expected `otherwise` only beside `header` or `json`");
+            }
             (None, None, None) => return Err("expected `statuses`, `header` or `json`"),
             (header, json, _) => header.map(CostSource::Header).or(json.map(CostSource::Json)),
         };
@@ -116,7 +122,7 @@ impl TryFrom<SettleJson> for Settle {
         let statuses = statuses.filter(|all| !all.is_empty() || json.statuses.is_none());
         let expected =
             "expected `statuses` to list numbers from 200 to 599, or classes such as \"2xx\"";
-        Ok(Self { statuses: statuses.ok_or(expected)?, cost })
+        Ok(Self { statuses: statuses.ok_or(expected)?, cost, otherwise: json.otherwise })
     }
 }
 

@@ -171,6 +171,12 @@ impl Policy {
         limit.per.iter().chain(limit.matches.tag_names()).any(is_claimed)
     }
 
+    pub fn counts_by_topic(&self, limit: &Limit) -> bool {
+        let is_topic =
+            |name| matches!(self.tags.get(name), Some(TagRule { source: TagSource::Topic(_), .. }));
+        limit.per.iter().any(is_topic)
+    }
+
     /// The tag itself or, for one from the registry, the tag that finds the device.
     fn origin<'n>(&'n self, name: &'n Name) -> &'n Name {
         match (self.tags.get(name), &self.registry) {

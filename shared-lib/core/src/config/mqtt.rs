@@ -22,7 +22,7 @@ pub enum Protocol {
 pub struct Mqtt {
     /// Report to the registry which devices are connected.
     pub presence: bool,
-    /// How long a client has until the broker must have accepted it. Default: `10s`.
+    /// How long a client has to send its CONNECT, and then the broker to accept it. Default: `10s`.
     pub connect_timeout: Span,
     /// How long a packet that cannot be refused may wait for its turn. Default: `5s`; at most `1m`.
     pub max_wait: Span,

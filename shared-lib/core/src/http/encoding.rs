@@ -63,8 +63,11 @@ pub fn readable(mut answer: Answer, request: &Headers) -> Option<Answer> {
 pub fn readable_codings(request: &Headers) -> Option<Vec<u8>> {
     const READABLE: [&[u8]; 3] = [b"gzip", b"deflate", b"identity"];
     let is_readable = |member: &[u8]| {
-        let name = split_unquoted(member, b';').next().unwrap_or_default();
-        READABLE.iter().any(|known| name.eq_ignore_ascii_case(known))
+        let mut parts = split_unquoted(member, b';');
+        let name = parts.next().unwrap_or_default();
+        // Some applications look for `br` anywhere in the header.
+        let is_weight = |part: &[u8]| part.iter().all(|byte| b"q=.0123456789".contains(byte));
+        READABLE.iter().any(|known| name.eq_ignore_ascii_case(known)) && parts.all(is_weight)
     };
     if request.members("accept-encoding").all(is_readable) {
         return None;

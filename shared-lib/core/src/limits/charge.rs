@@ -34,10 +34,14 @@ pub struct Charge {
     pub shard: Option<Shard>,
     /// Whose counter this is, for overrides and `weir top`.
     pub subject: Vec<Label>,
+    /// A bit for each of those whose value is counted in lower case.
+    pub folded: u32,
     /// Requests that the filter refused by itself since it last asked about this key.
     pub refused_locally: u32,
     /// The tokens are only held, until the request ends.
     pub settles: bool,
+    /// How much of a settlement's `cost` was never held. It is owed even if the hold has been lost.
+    pub excess: u32,
     pub ban: Micros,
     /// How long the request may wait for its turn.
     pub delay: Micros,
@@ -54,8 +58,10 @@ impl Charge {
             enforced: true,
             shard: None,
             subject: Vec::new(),
+            folded: 0,
             refused_locally: 0,
             settles: quota.algorithm() == Algorithm::Concurrent,
+            excess: 0,
             ban: 0,
             delay: 0,
         }
@@ -73,13 +79,18 @@ pub enum Action {
     /// Gives the verdicts that `Take` would, and changes nothing.
     Look,
     /// Ends the holds. Each `cost` is what was truly spent, by this many requests of a lease.
-    Settle { leased: u32 },
+    /// The holds' age tells a store that has lost its data that it never had them.
+    Settle { leased: u32, age_ms: u32 },
     /// Keeps the holds for another [`HOLD_TERM`], and puts back slots that the store has lost.
     Renew,
     /// Takes what a proxy gave out during an outage.
     Debt,
     /// Gives the whole quota back. Only operators ask for this.
     Reset,
+}
+
+impl Action {
+    pub const SETTLE: Self = Self::Settle { leased: 0, age_ms: 0 };
 }
 
 /// All the charges of one request.

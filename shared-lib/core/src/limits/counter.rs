@@ -29,6 +29,8 @@ pub struct Counter {
 struct Hold {
     id: HoldId,
     tokens: u64,
+    /// When its request has its turn.
+    from: Micros,
     until: Micros,
 }
 
@@ -64,7 +66,9 @@ impl Counter {
         for time in [&mut self.turn, &mut self.banned_until] {
             *time = if *time > self.last_opened { *time - step } else { 0 };
         }
-        self.holds.iter_mut().for_each(|hold| hold.until = hold.until.saturating_sub(step));
+        for time in self.holds.iter_mut().flat_map(|hold| [&mut hold.from, &mut hold.until]) {
+            *time = time.saturating_sub(step);
+        }
         self.tally.rewind(now.max(self.turn));
     }
 }
@@ -86,8 +90,9 @@ impl OpenCounter<'_> {
         self.counter.holds.iter().map(|hold| hold.tokens).sum()
     }
 
-    /// Whether the charge is refused, and if not, how long it must wait for its turn.
-    pub fn judge(&self, charge: &Charge, id: HoldId) -> (Wait, Micros) {
+    /// Whether the charge is refused, and if not, how long it must wait for its turn. `turn` is how
+    /// long its request must wait for other limits.
+    pub fn judge(&self, charge: &Charge, id: HoldId, turn: Micros) -> (Wait, Micros) {
         let Counter { holds, banned_until, .. } = &*self.counter;
         let Some(room) = self.terms.size.checked_sub(charge.cost.into()) else {
             return (Wait::Forever, 0);
@@ -98,8 +103,11 @@ impl OpenCounter<'_> {
         if banned_for > 0 || least > charge.delay {
             return (Wait::For(least.max(banned_for)), 0);
         }
-        let ahead = || holds.iter().take_while(|hold| !self.is_slots() || hold.id != id);
-        let held: u64 = ahead().map(|hold| hold.tokens).sum();
+        // These tokens are back before a request whose turn is further off than this needs them.
+        let horizon = self.now + turn.max(charge.delay) + tally.usage(self.terms, clock).span;
+        let ahead = holds.iter().take_while(|hold| !self.is_slots() || hold.id != id);
+        let in_the_way = ahead.filter(|hold| self.is_slots() || hold.from <= horizon);
+        let held: u64 = in_the_way.map(|hold| hold.tokens).sum();
         let wait = wait_for(room.saturating_sub(held));
         if held > room || wait > charge.delay || holds.len() >= MAX_HOLDS {
             return (Wait::Held(wait.max(1)), 0);
@@ -127,12 +135,13 @@ impl OpenCounter<'_> {
         }
     }
 
-    /// Places a hold, or makes one that is there last for `term` from now.
-    pub fn hold(&mut self, id: HoldId, tokens: u64, term: Micros) {
+    /// Places a hold, or makes one that is there last for `term` after `turn`.
+    pub fn hold(&mut self, id: HoldId, tokens: u64, turn: Micros, term: Micros) {
         let holds = &self.counter.holds;
         let has_room = tokens > 0 && holds.len() < MAX_HOLDS;
-        if !self.renew(id, term) && has_room {
-            self.counter.holds.push(Hold { id, tokens, until: self.now + term });
+        if !self.renew(id, turn + term) && has_room {
+            let from = self.now + turn;
+            self.counter.holds.push(Hold { id, tokens, from, until: from + term });
         }
     }
 
@@ -142,11 +151,10 @@ impl OpenCounter<'_> {
         own.map(|hold| hold.until = self.now + term).is_some()
     }
 
-    /// Harmless twice, and once the hold has run out.
-    pub fn settle(&mut self, id: HoldId, spent: u64) {
-        if self.counter.holds.extract_if(.., |hold| hold.id == id).count() > 0 {
-            self.take(spent, 0);
-        }
+    /// Once the hold has gone, only `excess` is taken.
+    pub fn settle(&mut self, id: HoldId, spent: u64, excess: u64) {
+        let was_held = self.counter.holds.extract_if(.., |hold| hold.id == id).count() > 0;
+        self.take(if was_held { spent } else { excess }, 0);
     }
 
     pub fn reset(&mut self) {

@@ -20,9 +20,9 @@ pub fn decide(request: &Charges, counters: &mut [OpenCounter]) -> Ruling {
     for ((charge, counter), judged) in charges.iter().zip(&mut *counters).zip(&mut judged) {
         let cost = u64::from(charge.cost);
         match action {
-            Action::Take { .. } | Action::Look => *judged = counter.judge(charge, *id),
-            Action::Settle { .. } => counter.settle(*id, cost),
-            Action::Renew if counter.is_slots() => counter.hold(*id, cost, HOLD_TERM),
+            Action::Take { .. } | Action::Look => *judged = counter.judge(charge, *id, 0),
+            Action::Settle { .. } => counter.settle(*id, cost, charge.excess.into()),
+            Action::Renew if counter.is_slots() => counter.hold(*id, cost, 0, HOLD_TERM),
             Action::Renew => drop(counter.renew(*id, HOLD_TERM)),
             Action::Debt => counter.take(owed(cost, counter), 0),
             Action::Reset => counter.reset(),
@@ -44,6 +44,12 @@ fn owed(cost: u64, counter: &OpenCounter) -> u64 {
     }
 }
 
+/// `None` if the request is refused.
+fn turn_of(charges: &[Charge], judged: &[(Wait, Micros)]) -> Option<Micros> {
+    let mut enforced = charges.iter().zip(judged).filter(|(charge, _)| charge.enforced);
+    enforced.try_fold(0, |turn, (_, &(wait, own))| (wait == Wait::None).then_some(own.max(turn)))
+}
+
 /// Gives the turn and the lease.
 fn take(
     Charges { charges, id, .. }: &Charges,
@@ -51,26 +57,29 @@ fn take(
     judged: &mut [(Wait, Micros)],
     wanted_lease: u32,
 ) -> (Micros, u32) {
-    let enforced = || charges.iter().zip(&*judged).filter(|(charge, _)| charge.enforced);
-    let is_admitted = enforced().all(|(_, (wait, _))| *wait == Wait::None);
-    let turn = enforced().map(|(_, (_, turn))| *turn).max().filter(|_| is_admitted).unwrap_or(0);
+    if let Some(turn @ 1..) = turn_of(charges, judged) {
+        for ((charge, counter), judged) in charges.iter().zip(&*counters).zip(&mut *judged) {
+            *judged = counter.judge(charge, *id, turn);
+        }
+    }
+    let (is_admitted, turn) = turn_of(charges, judged).map_or((false, 0), |turn| (true, turn));
     let is_plain = judged.iter().all(|judged| *judged == (Wait::None, 0));
 
     for ((charge, counter), (wait, own_turn)) in charges.iter().zip(&mut *counters).zip(judged) {
         let cost = u64::from(charge.cost);
         match *wait {
             Wait::None if !is_admitted => {}
-            Wait::None if charge.settles => counter.hold(*id, cost, turn + HOLD_TERM),
+            Wait::None if charge.settles => counter.hold(*id, cost, turn, HOLD_TERM),
             Wait::None if *own_turn >= turn => counter.take(cost, *own_turn),
             // It waits for another limit, and until then must not get these tokens back.
-            Wait::None => counter.hold(*id, cost, turn),
+            Wait::None => counter.hold(*id, cost, turn, 0),
             Wait::For(least) if charge.ban > 0 => *wait = counter.ban(least, charge.ban),
             Wait::Held(_) if counter.is_slots() && charge.ban > 0 => {
                 *wait = counter.ban(0, charge.ban);
             }
             // Its place in the queue.
             Wait::Held(_) if counter.is_slots() && charge.delay > 0 => {
-                counter.hold(*id, cost, HOLD_TERM);
+                counter.hold(*id, cost, 0, HOLD_TERM);
             }
             Wait::For(_) | Wait::Held(_) | Wait::Forever => {}
         }
@@ -81,7 +90,8 @@ fn take(
     let wanted = if is_plain { wanted_lease.into() } else { 0 };
     let lease = Some(affordable.fold(wanted, u64::min)).filter(|&lease| lease >= MIN_LEASE);
     for (charge, counter) in charges.iter().zip(counters) {
-        lease.inspect(|lease| counter.hold(*id, lease * u64::from(charge.cost), LEASE_HOLD_TERM));
+        lease
+            .inspect(|lease| counter.hold(*id, lease * u64::from(charge.cost), 0, LEASE_HOLD_TERM));
     }
     (turn, lease.unwrap_or(0) as u32)
 }

@@ -18,6 +18,8 @@ const DATA_FIELD: &[u8] = b"data:";
 pub struct Meter {
     settle: Settle,
     status: Option<u16>,
+    /// A gRPC call's comes last.
+    awaits_status: bool,
     in_header: Option<u32>,
     body: Option<Decoder>,
 }
@@ -29,8 +31,8 @@ pub enum Reading {
     Stands,
     Free,
     Cost(u32),
-    /// It should have given a cost, and did not. The charge stands.
-    Missing,
+    /// It should have given a cost, and did not. The rule may have one for that.
+    Missing(Option<u32>),
 }
 
 enum Decoder {
@@ -52,11 +54,18 @@ struct Body {
 
 impl Meter {
     pub fn new(settle: &Settle) -> Self {
-        Self { settle: settle.clone(), status: None, in_header: None, body: None }
+        Self {
+            settle: settle.clone(),
+            status: None,
+            awaits_status: false,
+            in_header: None,
+            body: None,
+        }
     }
 
     pub fn read_head(&mut self, head: &Answer) {
         self.status = Some(head.status);
+        self.awaits_status = head.headers.media_type().starts_with("application/grpc");
         self.read_trailers(&head.headers);
         let Some(CostSource::Json(pointer)) = &self.settle.cost else { return };
         let body = Body {
@@ -93,6 +102,7 @@ impl Meter {
 
     pub fn read_trailers(&mut self, trailers: &Headers) {
         self.status = trailers.number("grpc-status").map(grpc::http_status).or(self.status);
+        self.awaits_status &= !trailers.has("grpc-status");
         if let Some(CostSource::Header(name)) = &self.settle.cost {
             self.in_header = trailers.all(name).filter_map(cost_in).max().or(self.in_header);
         }
@@ -107,10 +117,13 @@ impl Meter {
             Decoder::Deflate(decoder) => decoder.get_ref().cost,
         });
         match self.settle.cost {
-            _ if !self.settle.counts(status) => Reading::Free,
+            _ if !self.settle.counts(status) && !self.awaits_status => Reading::Free,
             None => Reading::Stands,
             Some(_) if is_replay => Reading::Free,
-            Some(_) => self.in_header.or(in_body).map_or(Reading::Missing, Reading::Cost),
+            Some(_) => self
+                .in_header
+                .or(in_body)
+                .map_or(Reading::Missing(self.settle.otherwise), Reading::Cost),
         }
     }
 }

@@ -8,6 +8,7 @@ use super::{Every, Zone};
 use crate::{
     Micros,
     config::{Percent, Span},
+    digest::{Digest, Hasher, ShortDigest},
 };
 
 /// Of a window or of concurrency, which take space for each request.
@@ -94,6 +95,13 @@ impl Quota {
     #[must_use]
     pub fn blocked(self) -> Self {
         Self { size: 0, ..self }
+    }
+
+    /// Where a subject's count is kept. Each calendar has its own, since its periods are billed.
+    pub fn key(&self, subject: Digest) -> ShortDigest {
+        let Algorithm::Calendar(every, zone) = self.algorithm else { return subject.short() };
+        let calendar = crate::wire::encode(&(every, zone));
+        Hasher::new("calendar").part(subject.short()).part(calendar).finish().short()
     }
 
     pub fn size(&self) -> u64 {

@@ -63,6 +63,8 @@ impl<'c> Selection<'c> {
         for (charge, &(limit, stand_in)) in self.charges.iter_mut().zip(&self.origins) {
             if charge.subject.is_empty() {
                 charge.subject = subject(limit, stand_in, tags).map(Tag::label).collect();
+                let bits = subject(limit, stand_in, tags).zip(0..u32::BITS);
+                charge.folded = bits.map(|(tag, place)| u32::from(tag.is_folded()) << place).sum();
             }
         }
     }
@@ -154,7 +156,7 @@ impl<'c> Found<'c> {
             (Cost::Of(_), Work::Packet(demand, _)) => demand.bytes,
             (Cost::Of(_), Work::Request(_)) => 1,
         };
-        let plain = Charge::plain(limit.name.clone(), self.key.short(), limit.quota, cost);
+        let plain = Charge::plain(limit.name.clone(), limit.quota.key(self.key), limit.quota, cost);
         Ok(Charge {
             enforced: self.enforced,
             shard: shard_tag.map(|tag| Shard::of(tag.name, tag.counted()[1], config.shards)),

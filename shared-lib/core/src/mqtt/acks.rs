@@ -5,7 +5,7 @@
 
 use std::collections::VecDeque;
 
-use super::packet::{self, CONNACK, Malformed, PUBACK, PUBREC, SUBACK, Version};
+use super::packet::{self, CONNACK, Malformed, PUBACK, PUBCOMP, PUBREC, SUBACK, Version};
 
 const PINGREQ: [u8; 2] = [0xc0, 0];
 const PINGRESP: u8 = 0xd0;
@@ -38,6 +38,8 @@ pub(super) struct Acks {
     is_dropping_head: bool,
     /// How much of that packet follows its head.
     pub rest: usize,
+    /// QoS 2 publishes that the broker has, and delivers once the client has released them.
+    unreleased: u32,
     /// The code of the CONNACK.
     pub connack: Option<u8>,
 }
@@ -62,7 +64,7 @@ impl Acks {
     }
 
     pub fn is_empty(&self) -> bool {
-        self.owed.is_empty()
+        self.owed.is_empty() && self.unreleased == 0
     }
 
     /// Makes sure that the broker will soon write. `to_broker` must end with a whole packet.
@@ -109,7 +111,9 @@ impl Acks {
         };
         match first >> 4 {
             CONNACK => drop(self.connack.get_or_insert(low)),
-            PUBACK | PUBREC => {
+            PUBCOMP => self.unreleased = self.unreleased.saturating_sub(1),
+            kind @ (PUBACK | PUBREC) => {
+                self.unreleased = self.unreleased.saturating_add((kind == PUBREC).into());
                 let acknowledged = Owed::ByBroker { id: u16::from_be_bytes([high, low]) };
                 let place = self.owed.iter().position(|owed| *owed == acknowledged);
                 place.map(|place| self.owed.remove(place));

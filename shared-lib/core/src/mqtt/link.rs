@@ -27,18 +27,18 @@ struct WebSocket {
 }
 
 impl Link {
-    pub fn tcp(session: Session) -> Self {
-        Self { session, framing: Framing::Tcp }
+    pub fn tcp() -> Self {
+        Self { session: Session::default(), framing: Framing::Tcp }
     }
 
     /// A broker may speak MQTT with a client that has not `named` it as the subprotocol.
-    pub fn websocket(session: Session, is_named: bool) -> Self {
+    pub fn websocket(is_named: bool) -> Self {
         let framing = if is_named {
             Framing::WebSocket(Box::default())
         } else {
             Framing::Unknown(Vec::new())
         };
-        Self { session, framing }
+        Self { session: Session::default(), framing }
     }
 
     /// `None` until that is known.

@@ -1,4 +1,4 @@
-//! Reads the head of a client's packet: what comes before its payload or its password.
+//! Reads the head of a client's packet: all of it, but for a publish's payload.
 
 use serde::Deserialize;
 
@@ -7,8 +7,12 @@ pub(super) const CONNACK: u8 = 2;
 const PUBLISH: u8 = 3;
 pub(super) const PUBACK: u8 = 4;
 pub(super) const PUBREC: u8 = 5;
+pub(super) const PUBCOMP: u8 = 7;
 const SUBSCRIBE: u8 = 8;
 pub(super) const SUBACK: u8 = 9;
+const UNSUBSCRIBE: u8 = 10;
+pub(super) const PINGREQ: u8 = 12;
+const DISCONNECT: u8 = 14;
 const AUTH: u8 = 15;
 
 const MAX_HEAD_BYTES: usize = 256 << 10;
@@ -108,7 +112,6 @@ pub(super) fn body_range(bytes: &[u8]) -> Result<Option<[usize; 2]>, Malformed> 
 pub(super) fn read_head(
     bytes: &[u8],
     version: Option<Version>,
-    reads_filters: bool,
 ) -> Result<Option<Packet>, Malformed> {
     if version.is_none() && bytes.first().is_some_and(|first| first >> 4 != CONNECT) {
         return Err(Malformed::NotMqtt);
@@ -116,13 +119,19 @@ pub(super) fn read_head(
     finish(Reader::open(bytes).and_then(|(first, mut reader)| {
         let kind = match (first >> 4, version) {
             (_, None) => Kind::Connect(reader.connect()?),
-            (0, _) => return malformed("a packet has the reserved type 0"),
-            (CONNECT, _) => return malformed("it sent a second CONNECT"),
             (PUBLISH, Some(version)) => reader.publish(first, version)?,
-            (SUBSCRIBE, Some(version)) if reads_filters => reader.subscribe(version)?,
-            (AUTH, _) => Kind::Auth,
-            _ => Kind::Other,
+            (SUBSCRIBE, Some(version)) => reader.filters(version, 1)?,
+            (UNSUBSCRIBE, Some(version)) => reader.filters(version, 0).map(|_| Kind::Other)?,
+            (PUBACK..=PUBCOMP, Some(version)) => reader.reason(2, version).map(|()| Kind::Other)?,
+            (DISCONNECT, Some(version)) => reader.reason(0, version).map(|()| Kind::Other)?,
+            (AUTH, Some(Version::V5)) => reader.reason(0, Version::V5).map(|()| Kind::Auth)?,
+            (PINGREQ, _) => Kind::Other,
+            _ => return malformed("it sent a second CONNECT, or a packet that no client may"),
         };
+        // A broker that goes by the fields would take what follows them for further packets.
+        if reader.at < reader.end && first >> 4 != PUBLISH {
+            return malformed("a packet is longer than its fields");
+        }
         Ok(Packet { length: reader.end, kind })
     }))
 }
@@ -132,7 +141,9 @@ pub(super) fn starts_with_connect(bytes: &[u8]) -> Option<bool> {
     if bytes.first()? >> 4 != CONNECT {
         return Some(false);
     }
-    let version = finish(Reader::open(bytes).and_then(|(_, mut reader)| reader.version()));
+    // Some brokers ignore the length.
+    let unbounded = |(_, reader)| Reader { end: usize::MAX, ..reader }.version();
+    let version = finish(Reader::open(bytes).and_then(unbounded));
     version.transpose().map(|version| version.is_ok())
 }
 
@@ -217,6 +228,7 @@ impl<'b> Reader<'b> {
 
     fn connect(&mut self) -> Read<Connect> {
         const HAS_WILL: u8 = 0x04;
+        const HAS_PASSWORD: u8 = 0x40;
         const HAS_USERNAME: u8 = 0x80;
         let (version, flags, _keep_alive) = (self.version()?, self.byte()?, self.number()?);
         self.properties(version)?;
@@ -225,9 +237,12 @@ impl<'b> Reader<'b> {
             let (_properties, _topic, _payload) =
                 (self.properties(version)?, self.field()?, self.field()?);
         }
-        // MQTT 3.1 lets the flag be set with no name.
-        let has_username = flags & HAS_USERNAME != 0 && self.at < self.end;
-        let username = if has_username { self.field()? } else { &[] };
+        // MQTT 3.1 lets a flag be set with no field.
+        let mut optional = |flag| {
+            let is_there = flags & flag != 0 && (self.at < self.end || version != Version::V3_1);
+            if is_there { self.field() } else { Ok(&[][..]) }
+        };
+        let (username, _password) = (optional(HAS_USERNAME)?, optional(HAS_PASSWORD)?);
         let [client_id, username] = [Self::text(client_id)?, Self::text(username)?].map(Vec::from);
         Ok(Connect { version, client_id, username })
     }
@@ -261,16 +276,23 @@ impl<'b> Reader<'b> {
         Ok(alias)
     }
 
-    fn subscribe(&mut self, version: Version) -> Read<Kind> {
+    /// After `id_bytes`, MQTT 5 may have a code, and then properties.
+    fn reason(&mut self, id_bytes: usize, version: Version) -> Read<()> {
+        self.take(id_bytes + usize::from(version == Version::V5 && self.at + id_bytes < self.end))?;
+        if self.at < self.end { self.properties(version).map(drop) } else { Ok(()) }
+    }
+
+    /// Each is followed by `option_bytes`.
+    fn filters(&mut self, version: Version, option_bytes: usize) -> Read<Kind> {
         // All of it first, so that one that trickles in is not read again and again.
         Self { ..*self }.take(self.end - self.at)?;
         let (id, _properties, mut filters) =
             (self.number()?, self.properties(version)?, Vec::new());
         while self.at < self.end || filters.is_empty() {
             if filters.len() == MAX_FILTERS {
-                return malformed("a SUBSCRIBE has over 1,000 filters");
+                return malformed("a packet has over 1,000 filters");
             }
-            let (filter, _options) = (self.field()?, self.byte()?);
+            let (filter, _options) = (self.field()?, self.take(option_bytes)?);
             filters.push(Self::text(filter)?.to_owned());
         }
         Ok(Kind::Subscribe { id, filters })

@@ -6,7 +6,7 @@
 use super::{
     acks::{Acks, Owed},
     aliases::Aliases,
-    packet::{self, Kind, Malformed, PUBACK, PUBREC, Packet, SUBACK, Version},
+    packet::{self, Kind, Malformed, PINGREQ, PUBACK, PUBCOMP, PUBREC, Packet, SUBACK, Version},
 };
 
 const QUOTA_EXCEEDED: u8 = 0x97;
@@ -24,10 +24,11 @@ pub enum Handshake {
 pub struct Session {
     /// Known once the CONNECT has been admitted.
     version: Option<Version>,
-    reads_filters: bool,
     inbox: Vec<u8>,
     /// How much of the inbox has been dealt with.
     consumed: usize,
+    /// How much of it has been searched for packets that may overtake.
+    searched: usize,
     /// How much of the last packet is yet to come.
     rest: usize,
     drops_rest: bool,
@@ -37,12 +38,8 @@ pub struct Session {
 }
 
 impl Session {
-    /// Without `reads_filters`, a SUBSCRIBE passes like any packet that no limit is about.
-    pub fn new(reads_filters: bool) -> Self {
-        Self { reads_filters, ..Self::default() }
-    }
-
     pub(super) fn receive(&mut self, bytes: Vec<u8>) {
+        self.searched = self.searched.saturating_sub(self.consumed);
         self.inbox.drain(..std::mem::take(&mut self.consumed));
         if self.inbox.is_empty() {
             self.inbox = bytes;
@@ -64,7 +61,7 @@ impl Session {
         }
         (self.rest, self.consumed) = (self.rest - arrived.len(), end);
         if end == self.inbox.len() {
-            (self.inbox, self.consumed) = (Vec::new(), 0);
+            (self.inbox, self.consumed, self.searched) = (Vec::new(), 0, 0);
         }
     }
 
@@ -86,7 +83,7 @@ impl Session {
     /// The packet that is next to be admitted or refused, once its head has arrived. A publish has
     /// its whole topic, even if the client gave only an alias.
     pub fn next_packet(&self) -> Result<Option<Packet>, Malformed> {
-        let mut packet = packet::read_head(self.unread(), self.version, self.reads_filters)?;
+        let mut packet = packet::read_head(self.unread(), self.version)?;
         if let Some(Packet { kind: Kind::Publish { topic, alias: Some(alias), .. }, .. }) =
             &mut packet
             && topic.is_empty()
@@ -173,8 +170,31 @@ impl Session {
         self.move_rest();
     }
 
+    /// Admits the acknowledgements behind a packet that waits, and says whether there were
+    /// any. Held up, they would fill the broker's window of messages in flight.
+    pub fn let_replies_overtake(&mut self, pings_too: bool) -> bool {
+        let start = self.searched.max(self.consumed);
+        let (mut read, mut kept) = (start, start);
+        while let Some(unread) = self.inbox.get(read..)
+            && let Ok(Some([_, length])) = packet::body_range(unread)
+            && let Some(whole @ [first, ..]) = unread.get(..length)
+        {
+            let is_reply =
+                matches!(first >> 4, PUBACK..=PUBCOMP) || pings_too && first >> 4 == PINGREQ;
+            if is_reply && read > self.consumed && packet::read_head(whole, self.version).is_ok() {
+                self.output.extend_from_slice(whole);
+            } else {
+                self.inbox.copy_within(read..read + length, kept);
+                kept += length;
+            }
+            read += length;
+        }
+        self.searched = kept;
+        self.inbox.drain(kept..read).len() > 0
+    }
+
     /// Makes sure that the broker will soon write. Only while a packet waits to be decided.
-    pub(super) fn prompt_broker(&mut self) {
+    pub fn prompt_broker(&mut self) {
         if self.handshake() == Handshake::Accepted {
             self.acks.ping(&mut self.output);
         }

@@ -26,7 +26,10 @@ fn levels(topic: &str) -> impl Iterator<Item = &str> {
 impl TopicFilter {
     /// Of a topic, or of a subscription's filter. One that covers other topics too only may fit.
     pub fn fit(&self, topic: &str) -> Fit {
-        let (mut given, mut fit) = (levels(topic), Fit::Surely);
+        // To some brokers a prefix is part of the topic.
+        let has_prefix = topic.starts_with('$') && levels(topic).count() < topic.split('/').count();
+        let (mut given, mut fit) =
+            (levels(topic), if has_prefix { Fit::Maybe } else { Fit::Surely });
         for wanted in &self.levels {
             match (wanted, given.next()) {
                 (_, None) => return Fit::No,
@@ -86,8 +89,8 @@ mod tests {
         for (topic, fit) in [
             ("sites/a/temp", Surely),
             ("sites//temp/1/2", Surely),
-            ("$share/group/sites/+/temp/#", Surely),
-            ("$delayed/10/sites/a/temp", Surely),
+            ("$share/group/sites/+/temp/#", Maybe),
+            ("$delayed/10/sites/a/temp", Maybe),
             ("sites/a/+", Maybe),
             ("#", Maybe),
             ("sites/a", No),

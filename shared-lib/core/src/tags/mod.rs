@@ -64,6 +64,11 @@ impl Tag<'_> {
         [issuer, self.value.counted.as_deref().unwrap_or(value)]
     }
 
+    /// Whether it is counted in lower case.
+    pub fn is_folded(&self) -> bool {
+        matches!(self.rule.source, TagSource::Body { .. } | TagSource::Request(RequestFact::Path))
+    }
+
     /// The value as text, with a list's members joined by commas. `None` if copies conflict.
     pub fn text(&self) -> Option<Cow<'_, [u8]>> {
         match self.form() {

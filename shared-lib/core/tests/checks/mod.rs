@@ -13,7 +13,7 @@ use weir_core::{
     },
     limits::{self, Charges, Counter},
     lookups::{CacheWrite, Check, IdKind, Vary, cache_rules, meta},
-    mqtt::{Link, Malformed, Session},
+    mqtt::{Link, Malformed},
     tags::{Proxy, Tags, UserAgentPart, metadata},
     wire,
 };
@@ -184,14 +184,14 @@ pub fn mqtt(input: &[u8]) {
         }
         Ok::<_, Malformed>(output)
     };
-    let (session, stream) = (|| Session::new(true), [CONNECT, packets].concat());
-    if let Ok(output) = run(Link::tcp(session()), &stream, false) {
+    let stream = [CONNECT, packets].concat();
+    if let Ok(output) = run(Link::tcp(), &stream, false) {
         assert!(output.starts_with(CONNECT) && stream.starts_with(&output));
     }
-    _ = run(Link::tcp(session()), &stream, true);
-    _ = run(Link::tcp(session()), packets, false);
+    _ = run(Link::tcp(), &stream, true);
+    _ = run(Link::tcp(), packets, false);
     let in_frame = [&[0x82, 0x80 | CONNECT.len() as u8, 0, 0, 0, 0], CONNECT, packets].concat();
     for bytes in [&in_frame, packets] {
-        _ = run(Link::websocket(session(), choice % 4 < 2), bytes, choice % 2 == 0);
+        _ = run(Link::websocket(choice % 4 < 2), bytes, choice % 2 == 0);
     }
 }

@@ -36,6 +36,9 @@ pub struct KnownLimit {
     pub per: BTreeMap<String, Option<String>>,
     /// Those of them whose values are credentials.
     pub secret: BTreeSet<String>,
+    /// Those that are counted in lower case.
+    #[serde(default)]
+    pub folded: BTreeSet<String>,
     /// The tag, and the number of shards.
     pub shard_by: Option<(String, NonZeroU8)>,
     pub seen: Micros,
@@ -48,6 +51,10 @@ impl KnownLimit {
             name: charge.limit.to_string(),
             quota: charge.quota,
             per: labels.clone().map(|label| (label.tag.clone(), label.issuer.clone())).collect(),
+            folded: (labels.clone().zip(0..u32::BITS))
+                .filter(|(_, place)| charge.folded >> place & 1 == 1)
+                .map(|(label, _)| label.tag.clone())
+                .collect(),
             secret: labels
                 .filter(|label| is_masked(&label.value))
                 .map(|label| label.tag.clone())
@@ -134,7 +141,7 @@ impl Activity {
         for (Charges { charges, action, .. }, ruling) in requests.into_iter().zip(rulings) {
             let requests = match action {
                 Action::Take { .. } => 1,
-                Action::Settle { leased: leased @ 1.. } => leased.into(),
+                Action::Settle { leased: leased @ 1.., .. } => leased.into(),
                 _ => continue,
             };
             for (charge, verdict) in

@@ -9,7 +9,7 @@ use futures_util::{
 };
 use weir_core::{
     Micros,
-    limits::{Charge, Charges, Ruling, admits},
+    limits::{Action, Charge, Charges, Ruling, admits},
 };
 
 use super::{
@@ -96,6 +96,7 @@ impl Batch<'_> {
             return self.run(parts, at, |_| Saved::Unavailable).await;
         };
         let mut replies = self.run(parts, at, |_| Saved::NotLookedUp).await;
+        self.note_usage(usage, at, parts, &replies);
 
         let is_unapplied =
             |reply: &Result<Vec<Outcome>>| reply.iter().flatten().any(|it| it.verdict.is_none());
@@ -107,18 +108,36 @@ impl Batch<'_> {
             let saved =
                 usage.look_up(self.namespace, charges.collect(), at, self.half_time()).await;
             let second = self.run(&again, at, |charge| saved.of(charge)).await;
+            self.note_usage(usage, at, &again, &second);
             places.into_iter().zip(second).for_each(|(place, reply)| *place = reply);
         }
+        replies
+    }
+
+    fn note_usage(
+        &self,
+        usage: &Usage,
+        at: Micros,
+        parts: &[Part],
+        replies: &[Result<Vec<Outcome>>],
+    ) {
         let outcomes = parts
             .iter()
-            .zip(&replies)
+            .zip(replies)
             .flat_map(|(part, reply)| part.charges.iter().zip(reply.iter().flatten()));
         usage.note(
             self.namespace,
             at,
-            outcomes.filter_map(|(charge, it)| Some((*charge, it.used?))),
+            outcomes.filter_map(|(charge, it)| Some((*charge, it.count?))),
         );
-        replies
+    }
+
+    /// Raises a calendar quota's count in Redis, if it is lower.
+    pub async fn raise(&self, charge: &Charge, used: u64, at: Micros) -> Result<()> {
+        let request = &Charges::new(Action::Look, Vec::new());
+        let replies =
+            self.run(&[Part { request, charges: vec![charge] }], at, |_| Saved::Used(used)).await;
+        replies.into_iter().try_for_each(|reply| reply.map(drop))
     }
 
     async fn run(

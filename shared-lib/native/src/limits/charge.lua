@@ -8,12 +8,12 @@
 -- ARGV[2]   optional: the time in microseconds, in place of Redis's clock
 --
 -- Returns a VERDICT for each charge, joined, and then '+' if anything was written.
-local REQUEST = '>BI2c8I4' -- action, charges, the id of its holds, the lease that it wants
+local REQUEST = '>BI2c8I4' -- action, charges, the id of its holds, the lease that it wants or their age
 local CHARGE = '>I4BBBdddd' -- key's index, is enforced, has options, algorithm, size, step, unit, cost
-local OPTIONS = '>Bddd' -- settles, ban, delay, saved
+local OPTIONS = '>Bdddd' -- settles, excess, ban, delay, saved
 local OVERRIDE = '>Bdddd' -- algorithm, size, step, unit, when it expires
--- `used` is a calendar's count, if that may be saved, and otherwise -1.
-local VERDICT = '>ddddddddd' -- status, wait, remaining, reset, size, span, turn, lease, used
+-- `used` is a calendar's count, if that may be saved, and otherwise -1. This call added `spent` to it.
+local VERDICT = '>dddddddddd' -- status, wait, remaining, reset, size, span, turn, lease, used, spent
 
 local TAKE, LOOK, SETTLE, RENEW, DEBT, RESET = 0, 1, 2, 3, 4, 5
 local PASSES, WAITS, NEVER, HELD, UNRESTORED = 0, 1, 2, 3, 4
@@ -61,6 +61,7 @@ end
 local function spend(c, cost)
   if cost == 0 then return end
   now, c.is_changed = c.at, true
+  if c.algorithm == calendar and c.state.ends == c.unit then c.spent = c.spent + cost end
   c.state, c.kind, tallies[c.key] = c.kind.take(c.state, cost, c.size, c.unit)
 end
 
@@ -72,7 +73,7 @@ end
 
 local function open(c)
   local key, extras = c.key, extras_of[c.key]
-  c.is_changed, c.status, c.wait = false, PASSES, 0
+  c.is_changed, c.status, c.wait, c.spent = false, PASSES, 0, 0
   if not extras and tallies[key] and tallies[key]:byte() == EXTRAS_MARK then
     local expired
     extras, tallies[key], expired = unwrap(tallies[key], clock)
@@ -91,25 +92,37 @@ end
 -- Says whether the calendar's count can be gone by.
 local function restore(c, saved)
   local period = c.state
-  if saved == UNAVAILABLE or period.server == server() then return true end
-  if saved == NOT_LOOKED_UP then return false end
+  if saved < 0 then return saved == UNAVAILABLE or period.server == server() end
+  if period.server ~= server() then period.restored = clock end
   period.server, c.is_changed = server(), true
   tallies[c.key] = select(3, calendar.take(period, period.ends == c.unit and max(0, saved - period.used) or 0))
   return true
 end
 
-local function judge(c, id)
+local function judge(c, id, turn)
   local room, extras = c.size - c.cost, c.extras
   if room < 0 then return NEVER, 0 end
   now = c.at
   local least = now - clock + c.kind.wait(c.state, room, c.step, c.unit)
   if not extras then return least > c.delay and WAITS or PASSES, least end
   if extras.banned > clock or least > c.delay then return WAITS, max(least, extras.banned - clock) end
-  local held = c.algorithm == slots and held_before(extras, id) or extras.held
+  local span = select(3, c.kind.usage(c.state, c.size, c.step, c.unit))
+  local held = c.algorithm == slots and held_before(extras, id) or held_by(extras, clock + max(turn, c.delay) + span)
   local wait = now - clock + c.kind.wait(c.state, max(0, room - held), c.step, c.unit)
   local is_full = #extras.holds >= MAX_HOLDS * HOLD_BYTES
   if held > room or wait > c.delay or is_full then return HELD, max(wait, 1) end
   return PASSES, wait
+end
+
+-- Gives whether the request is admitted, and its turn.
+local function judge_all(charges, count, id, known_turn)
+  local is_admitted, turn = true, 0
+  for i = 1, count do
+    local c = charges[i]
+    c.status, c.wait = judge(c, id, known_turn)
+    if c.enforced == 1 then is_admitted, turn = is_admitted and c.status == PASSES, max(turn, c.wait) end
+  end
+  return is_admitted, turn
 end
 
 local function ban(c, least)
@@ -121,8 +134,8 @@ end
 local function take(c, id, is_admitted, turn)
   if c.status == PASSES then
     if not is_admitted then return end
-    if c.settles then return put_hold(extras_for(c), id, c.cost, clock + turn + HOLD_TERM) end
-    if c.wait < turn then return put_hold(extras_for(c), id, c.cost, clock + turn) end
+    if c.settles then return put_hold(extras_for(c), id, c.cost, clock + turn, HOLD_TERM) end
+    if c.wait < turn then return put_hold(extras_for(c), id, c.cost, clock + turn, 0) end
     if c.wait > 0 and c.cost > 0 then
       extras_for(c).turn = clock + c.wait
       load(c, clock + c.wait)
@@ -132,7 +145,7 @@ local function take(c, id, is_admitted, turn)
     ban(c, c.wait)
   elseif c.status == HELD and c.algorithm == slots then
     if c.ban > 0 then return ban(c, 0) end
-    if c.delay > 0 then put_hold(c.extras, id, c.cost, clock + HOLD_TERM) end
+    if c.delay > 0 then put_hold(c.extras, id, c.cost, clock, HOLD_TERM) end
   end
 end
 
@@ -152,16 +165,23 @@ local function grant_lease(charges, count, id, lease)
   end
   if lease < MIN_LEASE then return 0 end
   for i = 1, count do
-    put_hold(extras_for(charges[i]), id, lease * charges[i].cost, clock + LEASE_HOLD_TERM)
+    put_hold(extras_for(charges[i]), id, lease * charges[i].cost, clock, LEASE_HOLD_TERM)
   end
   return lease
 end
 
-local function apply(c, action, id)
+local function settle(c, id, age_ms)
+  if c.extras and remove_hold(c.extras, id) then return spend(c, c.cost) end
+  -- A calendar is billed, so it takes all of a hold that Redis has lost.
+  local is_lost = c.algorithm == calendar and age_ms > 0 and c.state.restored > clock - age_ms * 1000
+  spend(c, is_lost and note_once(extras_for(c), id, clock, HOLD_TERM) and c.cost or c.excess)
+end
+
+local function apply(c, action, id, age_ms)
   if action == SETTLE then
-    if c.extras and remove_hold(c.extras, id) then spend(c, c.cost) end
+    settle(c, id, age_ms)
   elseif action == RENEW then
-    put_hold(extras_for(c), id, c.algorithm == slots and c.cost or 0, clock + HOLD_TERM)
+    put_hold(extras_for(c), id, c.algorithm == slots and c.cost or 0, clock, HOLD_TERM)
   elseif action == DEBT then
     spend(c, c.algorithm == calendar and c.cost or min(c.cost, (usage(c))))
   elseif action == RESET then
@@ -177,15 +197,17 @@ local verdicts, charges = {}, {}
 while offset <= #requests do
   local action, count, id, lease
   action, count, id, lease, offset = read(REQUEST, requests, offset)
-  local is_restored, is_admitted, turn = true, true, 0
+  local is_restored, is_admitted, turn, age_ms = true, true, 0, lease
   for i = 1, count do
     local c = charges[i] or {}
     charges[i] = c
     local has_options, algorithm, settles, saved
     c.key, c.enforced, has_options, algorithm, c.size, c.step, c.unit, c.cost, offset =
       read(CHARGE, requests, offset)
-    c.ban, c.delay = 0, 0
-    if has_options == 1 then settles, c.ban, c.delay, saved, offset = read(OPTIONS, requests, offset) end
+    c.excess, c.ban, c.delay = 0, 0, 0
+    if has_options == 1 then
+      settles, c.excess, c.ban, c.delay, saved, offset = read(OPTIONS, requests, offset)
+    end
 
     local override = has_overrides and algorithm < 2 and redis.call('HGET', KEYS[1], KEYS[c.key])
     if override and select(5, read(OVERRIDE, override)) > clock then
@@ -194,15 +216,13 @@ while offset <= #requests do
     c.algorithm, c.settles = ALGORITHMS[algorithm], settles == 1
     open(c)
     if c.algorithm == calendar and not restore(c, saved) then is_restored = false end
-    if action <= LOOK then
-      c.status, c.wait = judge(c, id)
-      if c.enforced == 1 then is_admitted, turn = is_admitted and c.status == PASSES, max(turn, c.wait) end
-    end
   end
+  if action <= LOOK then is_admitted, turn = judge_all(charges, count, id, 0) end
+  if action == TAKE and is_admitted and turn > 0 then is_admitted, turn = judge_all(charges, count, id, turn) end
 
   if action ~= TAKE or not (is_restored and is_admitted) then turn, lease = 0, 0 end
   for i = 1, is_restored and count or 0 do
-    if action == TAKE then take(charges[i], id, is_admitted, turn) else apply(charges[i], action, id) end
+    if action == TAKE then take(charges[i], id, is_admitted, turn) else apply(charges[i], action, id, age_ms) end
   end
   if lease > 0 then lease = grant_lease(charges, count, id, lease) end
 
@@ -217,7 +237,7 @@ while offset <= #requests do
     end
     local may_be_saved = c.algorithm == calendar and c.state.ends == c.unit
     verdicts[#verdicts + 1] = pack(VERDICT, is_restored and c.status or UNRESTORED, c.wait, remaining,
-      reset, c.size, span, turn, lease, may_be_saved and used or -1)
+      reset, c.size, span, turn, lease, may_be_saved and used or -1, c.spent)
   end
 end
 

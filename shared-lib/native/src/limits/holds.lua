@@ -3,13 +3,14 @@
 --
 -- While it has any, it is stored as 'x', an EXTRAS, each HOLD, and then its tally. The holds stay
 -- one string, which is taken apart only when one may have run out.
-local EXTRAS = '>ddddddI4' -- last opened, turn, banned until, held, earliest, latest, bytes of holds
-local HOLD, HOLD_BYTES = '>c8dd', 24 -- id, tokens, until
+-- last opened, turn, banned until, held, the earliest and latest end, the latest start, bytes of holds
+local EXTRAS = '>dddddddI4'
+local HOLD, HOLD_BYTES = '>c8ddd', 32 -- id, tokens, from, until
 local EXTRAS_MARK = string.byte('x')
 local MAX_HOLDS = 20000
 
 local function no_extras()
-  return { turn = 0, banned = 0, held = 0, earliest = 1 / 0, latest = 0, holds = '' }
+  return { turn = 0, banned = 0, held = 0, earliest = 1 / 0, latest = 0, last_start = 0, holds = '' }
 end
 
 -- Drops the holds that have run out by `clock`, and gives them. `step` moves the others back.
@@ -17,12 +18,12 @@ local function sweep(extras, clock, step)
   local kept, expired = {}, {}
   extras.held, extras.earliest, extras.latest = 0, 1 / 0, 0
   for offset = 1, #extras.holds, HOLD_BYTES do
-    local id, tokens, ends = read(HOLD, extras.holds, offset)
+    local id, tokens, starts, ends = read(HOLD, extras.holds, offset)
     ends = ends - step
     if ends <= clock then
       expired[#expired + 1] = { tokens, ends }
     else
-      kept[#kept + 1] = pack(HOLD, id, tokens, ends)
+      kept[#kept + 1] = pack(HOLD, id, tokens, starts - step, ends)
       extras.held = extras.held + tokens
       extras.earliest, extras.latest = min(extras.earliest, ends), max(extras.latest, ends)
     end
@@ -34,8 +35,8 @@ end
 -- Gives the extras, the tally, and the holds that have run out.
 local function unwrap(stored, clock)
   local extras, opened, bytes, offset = {}
-  opened, extras.turn, extras.banned, extras.held, extras.earliest, extras.latest, bytes, offset =
-    read(EXTRAS, stored, 2)
+  opened, extras.turn, extras.banned, extras.held, extras.earliest, extras.latest, extras.last_start,
+    bytes, offset = read(EXTRAS, stored, 2)
   extras.holds = stored:sub(offset, offset + bytes - 1)
   local step = max(0, opened - clock)
   extras.turn, extras.banned = extras.turn - step, extras.banned - step
@@ -47,7 +48,7 @@ local function wrap(extras, tally, clock)
   if extras.holds == '' and extras.turn <= clock and extras.banned <= clock then return tally end
   local turn, banned = extras.turn > clock and extras.turn or 0, extras.banned
   return 'x' .. pack(EXTRAS, clock, turn, banned, extras.held, extras.earliest, extras.latest,
-    #extras.holds) .. extras.holds .. (tally or '')
+    extras.last_start, #extras.holds) .. extras.holds .. (tally or '')
 end
 
 local function find_hold(extras, id)
@@ -63,17 +64,38 @@ local function held_before(extras, id)
   return tokens
 end
 
--- Makes a hold last until `ends`. One that is not there is placed, if it has tokens.
-local function put_hold(extras, id, tokens, ends)
+local function held_by(extras, horizon)
+  if extras.last_start <= horizon then return extras.held end
+  local held = 0
+  for offset = 1, #extras.holds, HOLD_BYTES do
+    local _, tokens, starts = read(HOLD, extras.holds, offset)
+    if starts <= horizon then held = held + tokens end
+  end
+  return held
+end
+
+-- Makes a hold last for `term` from `starts`. One that is not there is placed, if it has tokens.
+local function put_hold(extras, id, tokens, starts, term)
+  local ends = starts + term
   local holds, offset = extras.holds, find_hold(extras, id)
   if offset then
-    extras.holds = holds:sub(1, offset + 15) .. pack(STAMP, ends) .. holds:sub(offset + HOLD_BYTES)
+    extras.holds = holds:sub(1, offset + 23) .. pack(STAMP, ends) .. holds:sub(offset + HOLD_BYTES)
   elseif tokens > 0 and #holds < MAX_HOLDS * HOLD_BYTES then
-    extras.holds, extras.held = holds .. pack(HOLD, id, tokens, ends), extras.held + tokens
+    extras.holds, extras.held = holds .. pack(HOLD, id, tokens, starts, ends), extras.held + tokens
+    extras.last_start = max(extras.last_start, starts)
   else
     return
   end
   extras.earliest, extras.latest = min(extras.earliest, ends), max(extras.latest, ends)
+end
+
+-- Notes an id for `term`, as a hold of nothing. Says whether it was new.
+local function note_once(extras, id, clock, term)
+  local mark = id:reverse()
+  if find_hold(extras, mark) then return false end
+  extras.holds = extras.holds .. pack(HOLD, mark, 0, clock, clock)
+  put_hold(extras, mark, 0, clock, term)
+  return true
 end
 
 -- Says whether it was there.

@@ -29,7 +29,7 @@ use crate::{Background, DurableStore, Name, Redis, Result, stores::slots::Slots}
 use activity::Activity;
 use batch::Batch;
 use in_force::InForce;
-use usage::Usage;
+use usage::{Behind, Usage};
 
 const PUBLISH_EVERY: Duration = Duration::from_secs(1);
 const PRUNE_EVERY: Duration = Duration::from_secs(60);
@@ -56,7 +56,8 @@ impl Limiter {
         let mut tasks =
             vec![Background::on(&activity, PUBLISH_EVERY, "publish the busiest keys", publish)];
         if let Some(usage) = &usage {
-            let save = async |usage: Arc<Usage>| usage.save().await;
+            let redis = redis.clone();
+            let save = move |usage: Arc<Usage>| save_and_restore(redis.clone(), usage);
             let prune = async |usage: Arc<Usage>| usage.prune().await;
             tasks.push(Background::on(usage, usage::SAVE_EVERY, "save the usage of quotas", save));
             tasks.push(Background::on(usage, PRUNE_EVERY, "prune the usage of quotas", prune));
@@ -95,7 +96,7 @@ impl Limiter {
     /// Saves the usage that is not saved yet. Call it before the process ends.
     pub async fn save_usage(&self) -> Result<()> {
         match &self.usage {
-            Some(usage) => usage.save().await,
+            Some(usage) => usage.save().await.map(drop),
             None => Ok(()),
         }
     }
@@ -124,4 +125,21 @@ impl Limiter {
         let (redis, slots, usage) = (&self.redis, &self.slots, self.usage.as_deref());
         Batch { redis, slots, usage, namespace, at: None, deadline }
     }
+}
+
+/// A Redis that lost its data may have been restored before every replica had saved its part.
+async fn save_and_restore(redis: Redis, usage: Arc<Usage>) -> Result<()> {
+    let slots = &Slots::new(redis.clone());
+    for Behind { namespace, charge, ends, used } in usage.save().await? {
+        let batch = Batch {
+            redis: &redis,
+            slots,
+            usage: None,
+            namespace: &namespace,
+            at: None,
+            deadline: None,
+        };
+        batch.raise(&charge, used, ends - 1).await?;
+    }
+    Ok(())
 }

@@ -94,6 +94,10 @@ impl Operator {
                 || subject.contains_key("address")
                     && known.as_ref().is_some_and(|it| !it.per.contains_key("address"));
         let has_wildcard = subject.extract_if(.., |_, value| value == "*").count() > 0;
+        let is_folded = |tag| known.as_ref().is_some_and(|known| known.folded.contains(tag));
+        for (_, value) in subject.iter_mut().filter(|(tag, _)| is_folded(*tag)) {
+            *value = value.trim().to_lowercase();
+        }
 
         let label = |(tag, value): (&String, &String)| {
             let seen = known.as_ref().and_then(|known| known.per.get(tag)?.as_deref());
@@ -174,7 +178,10 @@ impl Operator {
             });
             let shard =
                 |(by, count): &(String, _)| Some(Shard::of(by, values.get(by)?.as_bytes(), *count));
-            Some((counter_key(limit, identities).short(), known.shard_by.as_ref().and_then(shard)))
+            Some((
+                known.quota.key(counter_key(limit, identities)),
+                known.shard_by.as_ref().and_then(shard),
+            ))
         };
         let plain = |key| Charge::plain(limit.clone(), key, known.quota, 0);
         Ok(place.map(|(key, shard)| Charge { shard, subject: labels.into(), ..plain(key) }))
@@ -237,14 +244,19 @@ impl Operator {
     /// Removes the target's override and, if it is one key, gives it its whole quota back.
     pub async fn reset(&self, target: &Target) -> Result<()> {
         self.unset(target).await?;
+        if target.configured.is_none() {
+            return Err(Error::invalid(
+                "no count was reset, because Redis has seen no request for this limit lately; try again after one",
+            ));
+        }
         let Some(charge) = &target.counter else { return Ok(()) };
         self.ask(Action::Reset, charge.clone()).await?;
         if let (Some(usage), Algorithm::Calendar(..)) = (&self.usage, charge.quota.algorithm()) {
             // A replica may still have the old count to save.
             tokio::time::sleep(usage::SAVE_EVERY * 3 / 2).await;
-            usage.forget_unsaved();
-            self.inspect(target).await?;
-            usage.overwrite().await?;
+            usage.clear(&self.namespace, charge).await?;
+            // That save may have put it back into Redis.
+            self.ask(Action::Reset, charge.clone()).await?;
         }
         Ok(())
     }

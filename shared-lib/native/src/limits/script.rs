@@ -88,8 +88,15 @@ pub struct Outcome {
     pub verdict: Option<Verdict>,
     pub turn: Micros,
     pub lease: u32,
-    /// A calendar quota's count.
-    pub used: Option<u64>,
+    pub count: Option<Count>,
+}
+
+/// What a key has used of a calendar quota.
+#[derive(Clone, Copy, Default)]
+pub struct Count {
+    pub used: u64,
+    /// How much of that this replica has added.
+    pub spent: u64,
 }
 
 /// `None` for a limit that does not go by the calendar.
@@ -152,7 +159,7 @@ fn pack_request(request: &Charges, charges: usize, packed: &mut Vec<u8>) -> Resu
     let (action, lease) = match request.action {
         Action::Take { lease } => (0, lease),
         Action::Look => (1, 0),
-        Action::Settle { .. } => (2, 0),
+        Action::Settle { age_ms, .. } => (2, age_ms),
         Action::Renew => (3, 0),
         Action::Debt => (4, 0),
         Action::Reset => (5, 0),
@@ -190,20 +197,31 @@ fn pack_charge(
         };
         packed.push(charge.settles.into());
         packed.extend(
-            [doubles(charge.ban), doubles(charge.delay), saved.to_be_bytes()].as_flattened(),
+            [
+                doubles(charge.excess.into()),
+                doubles(charge.ban),
+                doubles(charge.delay),
+                saved.to_be_bytes(),
+            ]
+            .as_flattened(),
         );
     }
     Ok(())
 }
 
-fn unpack(numbers: [f64; 9]) -> Outcome {
-    let [status, wait, remaining, reset, size, span, turn, lease, used] =
+fn unpack(numbers: [f64; 10]) -> Outcome {
+    let [status, wait, remaining, reset, size, span, turn, lease, used, spent] =
         numbers.map(|it| it as u64);
     let wait = [Wait::None, Wait::For(wait), Wait::Forever, Wait::Held(wait)]
         .get(status as usize)
         .copied();
     let verdict = wait.map(|wait| Verdict { wait, remaining, reset, size, span });
-    Outcome { verdict, turn, lease: lease as u32, used: (numbers[8] >= 0.0).then_some(used) }
+    Outcome {
+        verdict,
+        turn,
+        lease: lease as u32,
+        count: (numbers[8] >= 0.0).then_some(Count { used, spent }),
+    }
 }
 
 #[cfg(test)]

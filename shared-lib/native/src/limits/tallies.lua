@@ -11,7 +11,7 @@
 local CELL = '>ddd' -- at, debt, unit
 local STAMP = '>d'
 local ENTRY = '>dI2' -- stamp, a running count of the tokens before it
-local PERIOD = '>ddc8' -- when it ends, used, the Redis server on which Postgres last agreed
+local PERIOD = '>dddc8' -- when it ends, used, and when and on which Redis server it was restored
 local CELL_BYTES, ENTRY_BYTES = 25, 10
 -- The running count wraps, which is harmless because no window holds this many.
 local WRAP = 65536
@@ -188,10 +188,10 @@ end
 -- tells the right one.
 function calendar.load(stored, _, start, finish)
   local ends = now < start and start or now < finish and finish or now + 2 * (finish - start)
-  local period = { ends = ends, used = 0 }
+  local period = { ends = ends, used = 0, restored = 0 }
   if stored and stored:byte() == CALENDAR_MARK then
     local used
-    ends, used, period.server = read(PERIOD, stored, 2)
+    ends, used, period.restored, period.server = read(PERIOD, stored, 2)
     if ends > now then period.ends, period.used = min(ends, period.ends), used end
   end
   return period, calendar
@@ -203,7 +203,7 @@ end
 
 function calendar.take(period, cost)
   period.used = min(period.used + cost, MAX_USED)
-  return period, calendar, 'q' .. pack(PERIOD, period.ends, period.used, period.server or '--------')
+  return period, calendar, 'q' .. pack(PERIOD, period.ends, period.used, period.restored, period.server or '--------')
 end
 
 function calendar.usage(period, _, start, finish)

@@ -12,7 +12,8 @@ for i = 2, #KEYS do
   if is_open then
     redis.call('ZADD', KEYS[i], now + ARGV[1], connection)
   else
-    redis.call('ZREM', KEYS[i], connection)
+    -- The connection that takes its session over may not have been reported yet.
+    redis.call('ZADD', KEYS[i], 'XX', now + 1000, connection)
   end
   local last = redis.call('ZRANGE', KEYS[i], -1, -1, 'WITHSCORES')[2]
   if last then redis.call('PEXPIREAT', KEYS[i], last) end
