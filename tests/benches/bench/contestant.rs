@@ -80,6 +80,10 @@ impl Proxy {
         !matches!(self, Self::Bare | Self::EmptyFilter | Self::LocalRateLimit | Self::Limitador(_))
     }
 
+    pub fn has_quota(self) -> bool {
+        matches!(self, Self::Variant(settings) if settings.contains("quota"))
+    }
+
     pub fn filter(self) -> Value {
         let path = |pattern: &str| json!({ "match": { "path": pattern } });
         let device = cell(ONE[0]);
@@ -239,7 +243,7 @@ impl Contestant {
         use Proxy::*;
         let stores = match proxy {
             Sharded(count) => Stores { redis: Shards::cluster(count).await, postgres: None },
-            Variant(settings) if settings.contains("quota") => Stores::with_postgres().await,
+            _ if proxy.has_quota() => Stores::with_postgres().await,
             KeysInPostgres | Detached | DetachedUncached | Bloom | Cache => {
                 Stores::with_postgres().await
             }

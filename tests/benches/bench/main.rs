@@ -41,8 +41,10 @@ async fn main() {
         report::paths(&rows, &results);
         chart::write(&rows, &results);
     }
-    if is_wanted("mqtt") {
+    if is_wanted("mqtt-publishes") {
         mqtt::publishes().await;
+    }
+    if is_wanted("mqtt-idle") {
         mqtt::idle_connections().await;
     }
     if is_wanted("ledger") {

@@ -17,6 +17,7 @@ use crate::{
 
 /// Envoy needs two descriptors for each, and 20,000 is a common limit.
 const IDLE_CONNECTIONS: usize = 9900;
+const NO_SUBSCRIBERS: u8 = 0x10;
 
 fn limited(settings: Value) -> Value {
     let limit = json!({ "name": "device", "per": ["device"], "cell": { "rate": 6_000_000, "period": "1m" } });
@@ -100,7 +101,7 @@ pub async fn idle_connections() {
     for number in 0..IDLE_CONNECTIONS {
         let mut device =
             Device::connect(envoy.client.address, 5, &format!("device-{number:08}")).await;
-        assert_eq!(device.publish_many(1, "readings").await, [0]);
+        assert_eq!(device.publish_many(1, "readings").await, [NO_SUBSCRIBERS]);
         devices.push(device);
     }
     let each = (module_memory_bytes(&envoy.process) - before) / IDLE_CONNECTIONS as u64;

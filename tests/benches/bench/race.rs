@@ -95,8 +95,9 @@ impl Lane {
         let (mut sender, began) = (Sender::new(), Instant::now());
         let fills_a_cache = matches!(load.requests, Requests::Retries | Requests::Items(1000));
         let (least, mut sent) = (if fills_a_cache { 5000.0 } else { 100.0 }, 0.0);
-        let least =
-            if contestant.proxy == Proxy::Registry { f64::from(DEVICES) * 1.3 } else { least };
+        // A device's first request looks it up in the registry, or its quota in Postgres.
+        let looks_up = contestant.proxy == Proxy::Registry || contestant.proxy.has_quota();
+        let least = if looks_up { f64::from(DEVICES) * 1.3 } else { least };
         while sent < least {
             let to = contestant.envoy.client.address;
             sent += sender.send(load, to, seconds_of(load) / 2).await.requests;

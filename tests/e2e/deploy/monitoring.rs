@@ -61,7 +61,13 @@ async fn every_metric_label_and_outcome_in_the_dashboard_and_the_alerts_is_expor
     filter["service"]["timeout"] = "10s".into();
     let trial = json!({ "name": "trial", "match": { "path": "/trial/{id}" }, "id": "integer", "bloom": "items", "enforce": "0%" });
     filter["lookups"].as_array_mut().unwrap().push(trial);
-    let stack = Stack::with_postgres(filter).await;
+    let publishes =
+        json!({ "name": "mqtt", "match": { "mqtt": {} }, "window": { "max": 1, "period": "1s" } });
+    filter["limits"].as_array_mut().unwrap().push(publishes);
+    filter["mqtt"] = json!({ "connect_timeout": "1ms" });
+    let stack = Setup::new(filter).postgres().service(&["--top-metrics=5"]).start().await;
+    let upgrade = "connection: upgrade\r\nupgrade: websocket\r\nsec-websocket-protocol: mqtt";
+    let _silent = stack.raw(format!("GET / HTTP/1.1\r\nhost: a\r\n{upgrade}\r\n\r\n")).await;
     stack.postgres().run("create table items (id integer primary key); insert into items select generate_series(1, 9)").await;
     stack.weir("bloom attach items --table items").await;
     stack.until_refused("/items/404").await;

@@ -6,7 +6,7 @@ use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
     net::TcpListener,
 };
-use weir_tests::{App, Call, Setup, Stack, free_address, json};
+use weir_tests::{App, Call, Setup, Stack, eventually, free_address, json};
 
 use super::{
     cache::{plain_cache, until_cached},
@@ -238,8 +238,12 @@ async fn what_envoy_makes_of_a_token_is_never_shared() {
 
     // `jwt_authn` removes the first of these headers, and the route adds the second.
     for (path, vary) in [("/items/1", "vary: authorization"), ("/items/2", "vary: x-sub")] {
-        let ann = replying(by(path, "ann"), &[vary]).await.body;
-        assert_eq!(replying(by(path, "ann"), &[vary]).await.body, ann, "{vary}");
+        let mut ann = replying(by(path, "ann"), &[vary]).await.body;
+        eventually("her answer is cached", async || {
+            let next = replying(by(path, "ann"), &[vary]).await.body;
+            std::mem::replace(&mut ann, next) == ann
+        })
+        .await;
         assert_ne!(replying(by(path, "bob"), &[vary]).await.body, ann, "{vary}");
         assert_ne!(replying(stack.get(path), &[vary]).await.body, ann, "{vary}");
     }

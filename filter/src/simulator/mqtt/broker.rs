@@ -20,7 +20,8 @@ impl World {
         let ends_now = end && !std::mem::replace(&mut broker.has_ended, end);
         if is_websocket { &mut broker.frames } else { &mut broker.bytes }.extend(bytes);
         while let Some((first, payload)) = wire::take_frame(&mut broker.frames, true) {
-            broker.bytes.extend(payload.into_iter().filter(|_| first != wire::PONG_FRAME));
+            assert_ne!(first, wire::PONG_FRAME, "the answer to the filter's own ping got through");
+            broker.bytes.extend(payload);
         }
         while let Some(packet) = wire::take_packet(&mut self.connections[id].broker.bytes) {
             self.broker_takes(id, packet);

@@ -92,7 +92,7 @@ impl World {
         let mut is_pinged = false;
         while let Some((first, payload)) = wire::take_frame(&mut device.frames, false) {
             is_pinged |= first == wire::PING_FRAME;
-            device.bytes.extend(payload);
+            device.bytes.extend(payload.into_iter().filter(|_| first != wire::PING_FRAME));
         }
         while let Some(packet) = wire::take_packet(&mut device.bytes) {
             match packet[..] {
@@ -108,7 +108,7 @@ impl World {
             self.transmit(
                 id,
                 Side::Request,
-                wire::frame(wire::PONG_FRAME, &[], Some([1; 4])),
+                wire::frame(wire::PONG_FRAME, b"weir", Some([1; 4])),
                 false,
             );
         }

@@ -9,13 +9,14 @@ const FINAL: u8 = 0x80;
 const RESERVED_BITS: u8 = 0x70;
 const BINARY: u8 = 2;
 const CLOSE: u8 = 8;
+const PONG: u8 = 10;
 const MASKED: u8 = 0x80;
 const MAX_CONTROL_BYTES: u64 = 125;
 /// A stream that has not shown what it is by then is taken for MQTT.
 const MAX_SNIFFED_BYTES: usize = 4096;
 
 /// A client must answer it, which gives the filter a callback in which it can write to the broker.
-pub const PING: [u8; 2] = [FINAL | 9, 0];
+pub const PING: [u8; 6] = [FINAL | 9, 4, b'w', b'e', b'i', b'r'];
 
 struct Header {
     first: u8,
@@ -91,11 +92,21 @@ impl Frames {
         } else if header.payload_bytes > MAX_CONTROL_BYTES {
             return Err(Malformed::Packet("a WebSocket control frame is too long"));
         } else if self.partial.len() == header.bytes + header.payload_bytes as usize {
+            // paho does not mask its answers, for which a strict broker would close the connection.
+            if header.opcode() == PONG && self.answers_own_ping(header) {
+                self.partial.clear();
+            }
             self.has_closed = header.opcode() == CLOSE;
             let frames = if self.has_closed { &mut self.close } else { &mut self.pings_and_pongs };
             frames.append(&mut self.partial);
         }
         Ok(())
+    }
+
+    fn answers_own_ping(&self, header: &Header) -> bool {
+        let mut payload = Vec::from(self.partial.get(header.bytes..).unwrap_or_default());
+        header.mask.inspect(|&mask| apply_mask(&mut payload, mask));
+        PING.get(2..) == Some(&payload)
     }
 
     /// One frame with the payload, and then the control frames that have come. A Close waits until

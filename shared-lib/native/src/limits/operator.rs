@@ -243,8 +243,9 @@ impl Operator {
 
     /// Removes the target's override and, if it is one key, gives it its whole quota back.
     pub async fn reset(&self, target: &Target) -> Result<()> {
-        self.unset(target).await?;
-        if target.configured.is_none() {
+        let index = self.index().await?.0;
+        self.remove(&index, target, "").await?;
+        if target.configured.is_none() && !index.live().any(|listed| target.names(listed)) {
             return Err(Error::invalid(
                 "no count was reset, because Redis has seen no request for this limit lately; try again after one",
             ));
