@@ -158,7 +158,7 @@ impl Device {
             match self.message().await {
                 (topic, _) if topic == "end" => return messages,
                 (topic, payload) => {
-                    messages.push(format!("{topic} {}", String::from_utf8_lossy(&payload)))
+                    messages.push(format!("{topic} {}", String::from_utf8_lossy(&payload)));
                 }
             }
         }

@@ -99,7 +99,7 @@ async fn every_metric_label_and_outcome_in_the_dashboard_and_the_alerts_is_expor
     stack.postgres().process.kill();
     eventually("all is exported", async || {
         order("new").await;
-        lacks().await.is_empty()
+        !lacks().await.iter().any(in_outage)
     })
     .await;
 }

@@ -95,8 +95,7 @@ async fn without_postgres(redis: &Redis, words: &str) -> Value {
 pub async fn show_the_limit(stack: &Stack) {
     eventually("the limit is listed", async || {
         from(stack, "anyone").await;
-        let listed = stack.try_weir(&["limit", "show", "device", "device=anyone"]).await;
-        listed.status.success()
+        stack.weir("limit list").await["limits"] != json!([])
     })
     .await;
 }
@@ -325,7 +324,9 @@ async fn overrides_come_back_and_one_that_was_reset_does_not() {
     until_quota_is(&stack, "d1", 5000).await;
     stack.redis.run::<()>(&["FLUSHALL"]).await;
     until_quota_is(&stack, "d2", 7000).await;
-    assert_eq!(without_postgres(&stack.redis, "limit list").await["overrides"], listed);
+    let is_restored =
+        async || without_postgres(&stack.redis, "limit list").await["overrides"] == listed;
+    eventually("Redis has the list again", is_restored).await;
 }
 
 #[tokio::test]

@@ -98,7 +98,7 @@ impl World {
             match packet[..] {
                 [0x20, ..] => {}
                 [0x40, _, 0, id, ref code @ ..] => {
-                    device.acks.push((id, code.first().copied().unwrap_or(0)))
+                    device.acks.push((id, code.first().copied().unwrap_or(0)));
                 }
                 [0xd0, 0] => device.pongs += 1,
                 _ => panic!("the device got {packet:?}"),
@@ -115,7 +115,7 @@ impl World {
         // Once both sides have ended, Envoy closes the connection.
         if end && self.connections[id].device.has_ended {
             self.on_worker(self.connections[id].worker, Duration::ZERO, move |world| {
-                world.close_connection(id)
+                world.close_connection(id);
             });
         }
     }
