@@ -78,7 +78,7 @@ services:
 
   redis:
     image: ${REDIS_IMAGE:-redis:8.8}
-    command: --maxmemory 256mb
+    command: redis-server --maxmemory 256mb --protected-mode no
     healthcheck: { <<: *health, test: [CMD, redis-cli, ping] }
 
   postgres:
