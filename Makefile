@@ -7,44 +7,50 @@ CONDA ?= $(shell command -v micromamba || command -v mamba || command -v conda |
 CARGO := "$(TOOLS)/bin/cargo"
 VENV := .tools/python
 WASM := --target wasm32-unknown-unknown
-WASM_FEATURES := --enable-bulk-memory --enable-nontrapping-float-to-int --enable-sign-ext \
-	--enable-simd --enable-multivalue --enable-reference-types
 FUZZ_CRATE := --manifest-path tests/fuzz/Cargo.toml
+# Always the same packages, so that their dependencies are compiled once for the demo and the tests.
+NATIVE := --locked --workspace --exclude weir-filter
+# `PROFILE=debug` makes the program and the library sooner, and slower.
+PROFILE ?= release
+SHIPPED := $(if $(filter debug,$(PROFILE)),$(NATIVE) --all-targets,--locked --release -p weir-cli -p weir-c)
 FILTER_TESTS := $(CARGO) test --locked --profile simulation -p weir-filter
 # Must be the version of wasm-bindgen in Cargo.lock.
 WASM_BINDGEN := 0.2.132
 
-.PHONY: build module run test simulate lint tools clean
+.PHONY: build module run test test-valgrind simulate lint tools clean
 
 build: module
-	$(CARGO) build --locked --release -p weir-cli
-	install target/release/weir dist/weir
+	$(CARGO) build $(SHIPPED)
+	install target/$(PROFILE)/weir dist/weir
+	install target/$(PROFILE)/libweir_c.so dist/libweir.so
+	cp shared-lib/c/weir.h dist/
 
 module: tools
 	$(CARGO) build --locked --profile wasm $(WASM) -p weir-filter
 	$(MAKE) --no-print-directory dist/weir.wasm
 
-dist/weir.wasm: target/wasm32-unknown-unknown/wasm/weir_filter.wasm filter/exports.json
+dist/weir.wasm: target/wasm32-unknown-unknown/wasm/weir_filter.wasm filter/exports.json filter/optimise
 	mkdir -p dist
-	@# The SDK exports every callback, and Envoy would enter the VM for those that Weir ignores.
-	"$(TOOLS)/bin/wasm-metadce" $(WASM_FEATURES) -f filter/exports.json $< -o $<.pruned >/dev/null
-	"$(TOOLS)/bin/wasm-opt" $(WASM_FEATURES) -O3 --merge-similar-functions $<.pruned -o $@
-	@size=$$(wc -c < $@); [ $$size -lt 1400000 ] || \
-		{ echo "$@ has $$size bytes, and must stay under 1400000"; rm $@; exit 1; }
+	filter/optimise $< $@
 
-run: build
-	$(CARGO) build --locked -p weir-tests --example demo
-	@exec target/debug/examples/demo
+run: module
+	$(CARGO) build $(NATIVE) --bin weir --example demo
+	@WEIR_TEST_BINARY=target/debug/weir exec target/debug/examples/demo
 
 # `make test ONLY=limits` runs the tests whose names contain that.
 test: module .tools/bin/wasm-bindgen-test-runner $(VENV)/installed
 	CARGO_TARGET_WASM32_UNKNOWN_UNKNOWN_RUNNER=wasm-bindgen-test-runner \
 		$(CARGO) test --locked $(WASM) -p weir-core --test vectors
 	$(FILTER_TESTS) $(ONLY)
-	$(CARGO) build --locked --workspace --exclude weir-filter --all-targets
-	$(CARGO) test --locked --workspace --exclude weir-filter --doc
+	$(CARGO) build $(NATIVE) --all-targets
+	$(CARGO) test $(NATIVE) --doc
 	WEIR_TEST_BINARY=target/debug/weir \
-		$(CARGO) nextest run --locked --workspace --exclude weir-filter --no-tests=warn $(ONLY)
+		$(CARGO) nextest run $(NATIVE) --no-tests=warn $(ONLY)
+
+# The C program of the tests, under the system's valgrind.
+test-valgrind: fault-runs
+	WEIR_TEST_BINARY=target/debug/weir WEIR_TEST_C_RUNNER="valgrind --error-exitcode=9 --leak-check=full \
+		--errors-for-leak-kinds=definite,indirect" $(CARGO) nextest run $(NATIVE) library::c::a_c_program
 
 # `make simulate SEED=7` repeats one run, and prints its events.
 SEEDS ?= 1000000
@@ -54,11 +60,13 @@ simulate: tools
 lint: tools $(VENV)/installed tests/fuzz/Cargo.lock
 	$(VENV)/bin/ruff check
 	$(VENV)/bin/ruff format --check
-	$(VENV)/bin/mypy --strict --cache-dir target/mypy shared-lib
+	for folder in shared-lib/*/examples; do $(VENV)/bin/mypy --strict --cache-dir target/mypy $$folder || exit; done
+	"$(TOOLS)/bin/actionlint" .github/workflows/*.yml
 	$(CARGO) fmt --all --check
 	$(CARGO) fmt --check $(FUZZ_CRATE)
 	$(CARGO) clippy --locked --workspace --all-targets -- -D warnings
 	$(CARGO) clippy --locked $(WASM) -p weir-filter -p weir-core --all-targets -- -D warnings
+	RUSTDOCFLAGS="-D warnings" $(CARGO) doc --locked --no-deps -p weir
 	$(CARGO) clippy $(FUZZ_CRATE) --no-default-features --target-dir target -- -D warnings
 	@tree=$$($(CARGO) tree --locked $(WASM) -p weir-filter -e normal --prefix none) || exit; \
 	if echo "$$tree" | grep -E '^(tokio|redis) '; then echo "the filter must not link these"; exit 1; fi

@@ -8,7 +8,9 @@ dependencies:
   # Must match the compiler's version exactly.
   - rust-std-wasm32-unknown-unknown=1.96.0
   - cargo-nextest
+  # envoy/Dockerfile has the same version.
   - binaryen=121
+  - actionlint=1.7
   - nodejs=22
   - redis-server=8.8.0
   - postgresql=18

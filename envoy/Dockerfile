@@ -2,6 +2,7 @@
 
 ARG RUST_IMAGE=rust:1.96-bookworm
 ARG BASE_IMAGE=debian:bookworm-slim
+ARG MICROMAMBA_IMAGE=mambaorg/micromamba:2.3.3
 ARG ENVOY_IMAGE=envoyproxy/envoy:v1.40.2
 
 FROM ${RUST_IMAGE} AS build
@@ -17,15 +18,24 @@ ARG PROFILE=release
 RUN cargo build --locked --profile wasm --target wasm32-unknown-unknown -p weir-filter \
  && cargo build --locked --profile "$(echo "$PROFILE" | sed s/debug/dev/)" \
       --workspace --exclude weir-filter --bin weir --example shop \
- && mkdir /out \
+ && mkdir -p /out/empty \
  && cp target/wasm32-unknown-unknown/wasm/weir_filter.wasm /out/weir.wasm \
  && cp "target/$PROFILE/weir" "target/$PROFILE/examples/shop" /out/ \
  && rm -rf target
+
+# With the tools and the script that make dist/weir.wasm.
+FROM ${MICROMAMBA_IMAGE} AS module
+RUN micromamba install --yes --name base --channel conda-forge binaryen=121
+COPY filter/optimise filter/exports.json /tmp/
+COPY --from=build /out/weir.wasm /tmp/built.wasm
+RUN micromamba run --name base /tmp/optimise /tmp/built.wasm /tmp/weir.wasm
 
 FROM ${BASE_IMAGE} AS service
 COPY --from=build /etc/ssl/certs/ca-certificates.crt /etc/ssl/certs/
 COPY --from=build /out/weir /usr/local/bin/
 COPY envoy/healthy /usr/local/bin/
+# A volume that is mounted here takes this owner.
+COPY --from=build --chown=65532:65532 /out/empty /etc/weir
 USER 65532:65532
 ENV WEIR_LISTEN=0.0.0.0:7070
 EXPOSE 7070
@@ -38,16 +48,9 @@ COPY envoy/healthy /usr/local/bin/
 USER 65532:65532
 ENTRYPOINT ["shop"]
 
-FROM service AS rendered
-COPY envoy/weir.json envoy/mqtt.json /tmp/
-RUN weir render envoy /tmp/weir.json --module /etc/envoy/weir.wasm \
-      --listen 0.0.0.0:8080 --admin 0.0.0.0:9901 --application shop:8000 --service weir:7070 \
-      --mqtt /tmp/mqtt.json --mqtt-listen 0.0.0.0:1883 --broker broker:1883 > /tmp/envoy.yaml
-
 FROM ${ENVOY_IMAGE} AS envoy
-COPY --from=build /out/weir.wasm /etc/envoy/
-COPY --from=rendered /tmp/envoy.yaml /etc/envoy/
+COPY --from=module /tmp/weir.wasm /etc/envoy/
 COPY envoy/healthy envoy/with-drain /usr/local/bin/
 USER 65532:65532
 ENTRYPOINT ["with-drain", "127.0.0.1:9901"]
-CMD ["envoy", "-c", "/etc/envoy/envoy.yaml"]
+CMD ["envoy", "-c", "/etc/weir/envoy.yaml"]

@@ -6,7 +6,7 @@ x-build: &build
   context: ..
   dockerfile: envoy/Dockerfile
   # Each is passed on only if it is set. The defaults are in the Dockerfile.
-  args: [RUST_IMAGE, BASE_IMAGE, ENVOY_IMAGE, PROFILE]
+  args: [RUST_IMAGE, BASE_IMAGE, MICROMAMBA_IMAGE, ENVOY_IMAGE, PROFILE]
 
 x-health: &health
   interval: 2s
@@ -18,11 +18,16 @@ x-stores: &stores
   WEIR_REDIS: redis://redis
   WEIR_POSTGRES: &postgres postgres://postgres:demo@postgres/postgres
 
+volumes:
+  # Envoy's configuration, and the filters that it watches.
+  config:
+
 services:
   envoy:
     build: { <<: *build, target: envoy }
     environment:
       WEIR_TOKEN: ${WEIR_TOKEN:-a-token-for-the-demo}
+    volumes: [config:/etc/weir:ro]
     ports:
       - 127.0.0.1:${PORT:-8080}:8080
       - 127.0.0.1:${MQTT_PORT:-1883}:1883
@@ -32,6 +37,7 @@ services:
     stop_grace_period: 320s
     # Compose stops in the reverse order, so these are still there while Envoy drains.
     depends_on:
+      render: { condition: service_completed_successfully }
       broker: { condition: service_started }
       weir: { condition: service_healthy }
       shop: { condition: service_healthy }
@@ -43,6 +49,8 @@ services:
       WEIR_TOP_METRICS: "20"
       WEIR_TOKENS: shop=${WEIR_TOKEN:-a-token-for-the-demo}
     read_only: true
+    # For `docker compose exec weir weir apply /policy/weir.json --to /etc/weir/envoy.yaml`.
+    volumes: &config [.:/policy:ro, config:/etc/weir]
     healthcheck: { <<: *health, test: [CMD, healthy, "7070", /readyz] }
     # Over the 10 s that open requests get.
     stop_grace_period: 15s
@@ -51,6 +59,17 @@ services:
       redis: { condition: service_healthy }
       postgres: { condition: service_healthy }
       attach: { condition: service_completed_successfully }
+
+  render:
+    build: { <<: *build, target: service }
+    volumes: *config
+    entrypoint: [sh, -c]
+    command:
+      - >-
+        weir render envoy /policy/weir.json --mqtt /policy/mqtt.json --module /etc/envoy/weir.wasm
+        --listen 0.0.0.0:8080 --mqtt-listen 0.0.0.0:1883 --admin 0.0.0.0:9901
+        --application shop:8000 --broker broker:1883 --service weir:7070
+        --ecds /etc/weir >/etc/weir/envoy.yaml
 
   # Runs once the shop has made its tables.
   attach:

@@ -1,4 +1,4 @@
-# weir render envoy envoy/weir.json
+# weir render envoy envoy/weir.json --module dist/weir.wasm
 admin:
   address:
     socket_address:
@@ -37,8 +37,20 @@ static_resources:
               - name: application
                 match:
                   prefix: /
+                  headers:
+                  - name: content-type
+                    string_match:
+                      prefix: application/grpc
+                    invert_match: true
+                    treat_missing_header_as_empty: true
                 route:
                   cluster: application
+                  timeout: 300s
+              - name: application-grpc
+                match:
+                  prefix: /
+                route:
+                  cluster: application-grpc
                   timeout: 300s
           http_filters:
           - name: weir-route
@@ -138,18 +150,6 @@ static_resources:
             max_headers_count: 1000
           max_request_headers_kb: 96
           stream_idle_timeout: 0s
-          route_config:
-            virtual_hosts:
-            - name: all
-              domains:
-              - "*"
-              routes:
-              - name: application
-                match:
-                  prefix: /
-                route:
-                  cluster: application
-                  timeout: 300s
           http_filters:
           - name: weir-headers
             typed_config:
@@ -285,6 +285,30 @@ static_resources:
           - name: envoy.filters.http.router
             typed_config:
               "@type": type.googleapis.com/envoy.extensions.filters.http.router.v3.Router
+          route_config:
+            virtual_hosts:
+            - name: all
+              domains:
+              - "*"
+              routes:
+              - name: application
+                match:
+                  prefix: /
+                  headers:
+                  - name: content-type
+                    string_match:
+                      prefix: application/grpc
+                    invert_match: true
+                    treat_missing_header_as_empty: true
+                route:
+                  cluster: application
+                  timeout: 300s
+              - name: application-grpc
+                match:
+                  prefix: /
+                route:
+                  cluster: application-grpc
+                  timeout: 300s
   clusters:
   - name: application
     connect_timeout: 1s
@@ -295,6 +319,30 @@ static_resources:
         max_requests: 65536
     load_assignment:
       cluster_name: application
+      endpoints:
+      - lb_endpoints:
+        - endpoint:
+            address:
+              socket_address:
+                address: "127.0.0.1"
+                port_value: 8000
+    typed_extension_protocol_options:
+      envoy.extensions.upstreams.http.v3.HttpProtocolOptions:
+        "@type": type.googleapis.com/envoy.extensions.upstreams.http.v3.HttpProtocolOptions
+        explicit_http_config:
+          http_protocol_options:
+            enable_trailers: true
+        common_http_protocol_options:
+          idle_timeout: 1s
+  - name: application-grpc
+    connect_timeout: 1s
+    circuit_breakers:
+      thresholds:
+      - max_connections: 65536
+        max_pending_requests: 65536
+        max_requests: 65536
+    load_assignment:
+      cluster_name: application-grpc
       endpoints:
       - lb_endpoints:
         - endpoint:

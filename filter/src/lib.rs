@@ -26,8 +26,3 @@ mod runtime;
 #[cfg(not(target_arch = "wasm32"))]
 mod simulator;
 mod stream;
-
-/// A request makes dozens of small allocations, which the standard allocator is slow at.
-#[cfg(target_arch = "wasm32")]
-#[global_allocator]
-static ALLOCATOR: talc::wasm::WasmDynamicTalc = talc::wasm::new_wasm_dynamic_allocator();

@@ -1,4 +1,4 @@
-# weir render istio istio/gateway-addresses/weir.json --module oci://registry.example.com/weir-module:0.1.0 --namespace istio-system --selector istio=ingressgateway --gateway --port 8080 --before-authn --name weir-addresses
+# weir render istio istio/gateway-addresses/weir.json --module oci://registry.example.com/weir-module:0.2.0 --namespace istio-system --selector istio=ingressgateway --gateway --port 8080 --before-authn --name weir-addresses
 apiVersion: networking.istio.io/v1alpha3
 kind: EnvoyFilter
 metadata:
@@ -30,7 +30,7 @@ spec:
               code:
                 remote:
                   http_uri:
-                    uri: oci://registry.example.com/weir-module:0.1.0
+                    uri: oci://registry.example.com/weir-module:0.2.0
                     cluster: _
                     timeout: 30s
               environment_variables:

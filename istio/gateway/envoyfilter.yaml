@@ -1,4 +1,4 @@
-# weir render istio istio/gateway/weir.json --module oci://registry.example.com/weir-module:0.1.0 --namespace istio-system --selector istio=ingressgateway --gateway --port 8080
+# weir render istio istio/gateway/weir.json --module oci://registry.example.com/weir-module:0.2.0 --namespace istio-system --selector istio=ingressgateway --gateway --port 8080
 apiVersion: networking.istio.io/v1alpha3
 kind: EnvoyFilter
 metadata:
@@ -30,7 +30,7 @@ spec:
               code:
                 remote:
                   http_uri:
-                    uri: oci://registry.example.com/weir-module:0.1.0
+                    uri: oci://registry.example.com/weir-module:0.2.0
                     cluster: _
                     timeout: 30s
               environment_variables:
@@ -134,6 +134,8 @@ spec:
           "@type": >-
             type.googleapis.com/envoy.extensions.filters.network.http_connection_manager.v3.HttpConnectionManager
           stream_idle_timeout: 3600s
+          http2_protocol_options:
+            initial_stream_window_size: 1048576
   - applyTo: LISTENER
     match:
       context: GATEWAY
@@ -169,12 +171,6 @@ spec:
                 max_headers_count: 1000
               max_request_headers_kb: 96
               stream_idle_timeout: 0s
-              rds:
-                route_config_name: http.8080
-                config_source:
-                  ads: {}
-                  initial_fetch_timeout: 0s
-                  resource_api_version: V3
               http_filters:
               - name: weir-headers
                 typed_config:
@@ -310,6 +306,12 @@ spec:
               - name: envoy.filters.http.router
                 typed_config:
                   "@type": type.googleapis.com/envoy.extensions.filters.http.router.v3.Router
+              rds:
+                route_config_name: http.8080
+                config_source:
+                  ads: {}
+                  initial_fetch_timeout: 0s
+                  resource_api_version: V3
   - applyTo: CLUSTER
     match:
       context: GATEWAY
@@ -351,3 +353,12 @@ spec:
           path: /weir.v1.Replay/Mirror
         route:
           cluster: outbound|7070||weir.weir-system.svc.cluster.local
+  - applyTo: LISTENER
+    match:
+      context: GATEWAY
+      listener:
+        portNumber: 8080
+    patch:
+      operation: MERGE
+      value:
+        per_connection_buffer_limit_bytes: 1048576

@@ -11,4 +11,4 @@ labels:
 images:
   - name: weir
     newName: registry.example.com/weir
-    newTag: 0.1.0
+    newTag: 0.2.0

@@ -1,4 +1,4 @@
-# weir render istio istio/sidecar/weir.json --module oci://registry.example.com/weir-module:0.1.0 --namespace shop --selector app=shop
+# weir render istio istio/sidecar/weir.json --module oci://registry.example.com/weir-module:0.2.0 --namespace shop --selector app=shop
 apiVersion: networking.istio.io/v1alpha3
 kind: EnvoyFilter
 metadata:
@@ -28,7 +28,7 @@ spec:
               code:
                 remote:
                   http_uri:
-                    uri: oci://registry.example.com/weir-module:0.1.0
+                    uri: oci://registry.example.com/weir-module:0.2.0
                     cluster: _
                     timeout: 30s
               environment_variables:

@@ -128,7 +128,7 @@ async fn it_is_alive_but_not_ready_while_no_store_answers() {
         assert_eq!(
             service
                 .client
-                .post("/v1/batch/limits")
+                .post("/v2/batch/limits")
                 .header("content-type", content_type)
                 .body(body)
                 .await

@@ -134,3 +134,32 @@ fn every_command_has_help() {
     }
     assert!(visit(&[]) > 25);
 }
+
+#[test]
+fn explain_shows_each_kind_of_limit_and_mqtt_packets() {
+    let explain = |filter: Value, words: &str| {
+        let words = Vec::from_iter(["explain", "--json", "-"].into_iter().chain(words.split(' ')));
+        json_of(&weir(&words, &filter.to_string()))["limits"].take()
+    };
+    let window = json!({ "max": 5, "period": "15m" });
+    let http = json!({
+        "namespace": "shop", "service": { "cluster": "weir" }, "tags": { "login": { "body": "/name" } },
+        "limits": [
+            { "name": "guesses", "per": ["login"], "window": window, "settle": { "statuses": [401, "5xx"] }, "ban": "1h" },
+            { "name": "plan", "per": ["method", "path"], "quota": { "max": 9, "every": "month", "zone": "Asia/Shanghai" } },
+            { "name": "busy", "concurrent": { "max": 3 }, "delay": "2s" },
+        ],
+    });
+    let limits = explain(http, r#"/Login -d {"name":"Ann"}"#);
+    let shown = ["/0/per", "/0/ban", "/1/per", "/2/delay"].map(|at| limits.pointer(at).unwrap());
+    assert_eq!(shown, ["login=ann", "1h", "method=POST path=/login", "2s"]);
+    assert_eq!(limits[0]["settle"], json!({ "statuses": ["401", "5xx"] }));
+    assert!(limits[1]["quota"].as_str().unwrap().contains("Asia/Shanghai"), "{limits}");
+
+    let limit =
+        json!({ "name": "site", "per": ["client", "site"], "window": window, "cost": "bytes" });
+    let mqtt = crate::mqtt::filter(json!({ "namespace": "shop", "limits": [limit] }));
+    let limits = explain(mqtt.clone(), "--client-id d1 --publish sites/a/t -d 21.5");
+    assert_eq!((&limits[0]["per"], &limits[0]["cost"]), (&json!("client=d1 site=a"), &json!(17)));
+    assert_eq!(explain(mqtt, "--client-id d1 --connect"), json!([]));
+}

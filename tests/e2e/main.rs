@@ -8,12 +8,15 @@ mod deploy;
 mod faults;
 mod guest;
 mod idempotency;
+mod library;
 mod limits;
 mod lookups;
 mod mqtt;
+mod operator;
 mod programs;
 mod stored;
 mod tags;
+mod tutorial;
 
 use weir_tests::{Call, Response, join_all};
 

@@ -2,13 +2,13 @@
 
 use std::time::Duration;
 
-use weir::{limits::Limiter, lookups::Lookups};
 use weir_core::{
     SECOND,
     http::Answer,
     limits::{Charge, Charges, Quota},
     lookups::{CacheEntry, CacheRead, Cached, document_key},
 };
+use weir_native::{limits::Limiter, lookups::Lookups};
 use weir_tests::{Redis, Setup, Stack, Value, eventually, json};
 
 /// When the fixture's counters were charged.
@@ -93,7 +93,9 @@ async fn a_database_and_a_saved_bloom_of_format_1_open() {
     stack.postgres().run("drop schema if exists weir cascade").await;
     stack.postgres().run(include_str!("../fixtures/postgres-1.sql")).await;
 
-    // A saved bloom belongs to one run of one server, so it is told that this is the one.
+    stack.weir("migrate").await;
+
+    // A saved bloom belongs to one run of one server and one schema, so it is told that this is the one.
     let saved = include_str!("../fixtures/redis-1.txt")
         .lines()
         .find(|line| line.contains(".bloom."))

@@ -43,12 +43,15 @@ async fn demo() -> Result<()> {
     let (broker, usual) = (Mosquitto::start().await, SocketAddr::from(([127, 0, 0, 1], 1883)));
     let bind = std::net::TcpListener::bind;
     let devices = bind(usual).or_else(|_| bind(SocketAddr::new(usual.ip(), 0)))?.local_addr()?;
-    let mqtt = [
+    let folder = tools::repository().join("target/demo");
+    let flags = [
+        format!("--ecds={}", folder.display()),
         format!("--mqtt={}", tools::repository().join("envoy/mqtt.json").display()),
         format!("--mqtt-listen={devices}"),
         format!("--broker={}", broker.address),
     ];
-    let bootstrap = Bootstrap::render_at(listen, &filter, shop_address, &[service.address], &mqtt);
+    let bootstrap = Bootstrap::render_at(listen, &filter, shop_address, &[service.address], &flags);
+    fs::write(folder.join("envoy.json"), format!("{:#}", bootstrap.json))?;
     let envoy = Envoy::start(bootstrap).await;
     let refused = async || envoy.client.get("/items/0").await.outcome() == "404 not_found";
     eventually("the bloom is ready", refused).await;
@@ -65,11 +68,15 @@ async fn demo() -> Result<()> {
             lines.context("README.md lacks an example")?.replace(":8080", &format!(":{port}"));
         println!("{}", lines.replace("-p 1883", &format!("-p {}", devices.port())));
     }
-    println!("Envoy's admin is on http://{}. For dist/weir's commands:\n", envoy.admin.address);
+    println!("Envoy's admin is on http://{}. For the `weir` commands:\n", envoy.admin.address);
+    println!("export PATH={}:$PATH", tools::repository().join("target/debug").display());
     println!(
         "export WEIR_NAMESPACE=shop WEIR_REDIS={} WEIR_POSTGRES={}\n",
         redis.url(),
         postgres.url()
+    );
+    println!(
+        "After a change to envoy/weir.json: weir apply envoy/weir.json --to target/demo/envoy.json"
     );
     println!("Ctrl-C stops everything.");
     shop.await?

@@ -47,7 +47,20 @@ impl Bootstrap {
             command.arg(format!("--{flag}={address}"));
         }
         command.args(replicas.iter().map(|address| format!("--service={address}")));
-        let output = command.args(further_flags).output().unwrap();
+        // A `jwt` tag is not rendered without a filter to verify it. Tests add their own.
+        let keys = tempfile::NamedTempFile::new().unwrap();
+        fs::write(&keys, jwt::keys().to_string()).unwrap();
+        command.args(["--issuer", jwt::ISSUER, "--jwks"]).arg(keys.path());
+        let mut bootstrap = Self::from_output(command.args(further_flags), listen, admin);
+        if let Some(filters) = bootstrap.manager().get_mut("http_filters") {
+            filters.as_array_mut().unwrap().remove(0);
+        }
+        bootstrap
+    }
+
+    /// What a `weir render envoy --json` prints.
+    pub fn from_output(render: &mut Command, listen: SocketAddr, admin: SocketAddr) -> Self {
+        let output = render.output().unwrap();
         assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
         let json = serde_json::from_slice(&output.stdout).unwrap();
         Self { json, listen, admin, workers: 2, environment: Vec::new(), with_drain: false }
@@ -59,6 +72,10 @@ impl Bootstrap {
 
     pub fn clusters(&mut self) -> &mut Vec<Value> {
         self.json["static_resources"]["clusters"].as_array_mut().unwrap()
+    }
+
+    pub fn cluster(&mut self, name: &str) -> &mut Value {
+        self.clusters().iter_mut().find(|cluster| cluster["name"] == name).unwrap()
     }
 
     /// The connection manager that clients reach.
@@ -76,7 +93,8 @@ impl Bootstrap {
             ["config"]
     }
 
-    /// Changes the routes of every listener alike. The application's route is the last.
+    /// Changes the routes of every listener alike. The application's route is the first, after any for
+    /// `grpc_replay`, and gRPC's is the last.
     pub fn edit_routes(&mut self, edit: impl Fn(&mut Vec<Value>)) {
         for listener in self.listeners() {
             let routes =
@@ -132,7 +150,7 @@ impl Envoy {
             (directory.path().join("envoy.json"), directory.path().join("filter.json"));
         let http_filters =
             bootstrap.manager().get_mut("http_filters").and_then(Value::as_array_mut);
-        let filter = http_filters.into_iter().flatten().find(|filter| filter["name"] == "weir").map(|place| {
+        let filter = http_filters.into_iter().flatten().find(|it| it["name"] == "weir" && it["typed_config"].is_object()).map(|place| {
             let source = json!({ "config_source": { "path_config_source": { "path": xds } }, "type_urls": [WASM_TYPE] });
             std::mem::replace(place, json!({ "name": "weir", "config_discovery": source }))
         });

@@ -18,10 +18,13 @@ pub fn token(mut jwt_claims: Value) -> String {
     format!("{signed}.{}", BASE64.encode(signature))
 }
 
+pub fn keys() -> Value {
+    json!({ "keys": [{ "kty": "oct", "alg": "HS256", "k": BASE64.encode(SECRET) }] })
+}
+
 /// As in Istio, a request may have no token, and all issuers share one payload key.
 pub fn filter() -> Value {
-    let keys = json!({ "keys": [{ "kty": "oct", "alg": "HS256", "k": BASE64.encode(SECRET) }] });
-    let provider = |issuer: &str| json!({ "issuer": issuer, "local_jwks": { "inline_string": keys.to_string() }, "payload_in_metadata": "payload", "clear_route_cache": true });
+    let provider = |issuer: &str| json!({ "issuer": issuer, "local_jwks": { "inline_string": keys().to_string() }, "payload_in_metadata": "payload", "clear_route_cache": true });
     let any = json!([{ "provider_name": "main" }, { "provider_name": "other" }, { "allow_missing_or_failed": {} }]);
     json!({
         "name": "envoy.filters.http.jwt_authn",

@@ -69,7 +69,11 @@ pub struct Device {
 
 impl Device {
     pub async fn open(address: SocketAddr, level: u8) -> Self {
-        let socket = TcpStream::connect(address).await.unwrap();
+        Self::on(TcpStream::connect(address).await.unwrap(), level)
+    }
+
+    /// Either end of a connection.
+    pub fn on(socket: TcpStream, level: u8) -> Self {
         socket.set_nodelay(true).unwrap();
         Self { socket: BufReader::with_capacity(1024, socket), level }
     }

@@ -132,8 +132,8 @@ impl Postgres {
     }
 
     /// For the library under test.
-    pub fn client(&self) -> weir::Postgres {
-        weir::Postgres::new(&self.url()).unwrap()
+    pub fn client(&self) -> weir_native::Postgres {
+        weir_native::Postgres::new(&self.url()).unwrap()
     }
 
     pub async fn try_connect(&self, database: &str) -> Result<Client, tokio_postgres::Error> {

@@ -60,8 +60,8 @@ impl Redis {
     }
 
     /// For the library under test.
-    pub fn client(&self) -> weir::Redis {
-        weir::Redis::new(&self.url()).unwrap()
+    pub fn client(&self) -> weir_native::Redis {
+        weir_native::Redis::new(&self.url()).unwrap()
     }
 
     pub async fn try_run<T: FromRedisValue>(&self, words: &[&str]) -> RedisResult<T> {

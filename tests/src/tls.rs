@@ -57,13 +57,19 @@ impl Certificates {
     /// Sends an empty POST with these header lines, and gives the whole response.
     pub async fn post(&self, address: SocketAddr, client: &str, headers: &[&str]) -> String {
         let lines = ["POST / HTTP/1.1", "host: shop", "connection: close", "content-length: 0"];
+        let request = [&lines, headers, &["", ""]].concat().join("\r\n");
+        String::from_utf8(self.send(address, client, request.as_bytes()).await).unwrap()
+    }
+
+    /// Gives all that the server sends before it closes the connection.
+    pub async fn send(&self, address: SocketAddr, client: &str, bytes: &[u8]) -> Vec<u8> {
         let request = self.0.path().join("request");
-        std::fs::write(&request, [&lines, headers, &["", ""]].concat().join("\r\n")).unwrap();
+        std::fs::write(&request, bytes).unwrap();
         let words =
             format!("s_client -quiet -cert {client}.pem -key {client}.key -connect {address}");
         let mut command = openssl(self.0.path(), &words);
         command.stdin(std::fs::File::open(request).unwrap());
         let child = command.stdout(Stdio::piped()).stderr(Stdio::null()).spawn().unwrap();
-        String::from_utf8(child.wait_with_output().await.unwrap().stdout).unwrap()
+        child.wait_with_output().await.unwrap().stdout
     }
 }

@@ -35,3 +35,29 @@ pub fn tool(name: &str) -> PathBuf {
         &format!(".tools/bin/{name}"),
     )
 }
+
+/// A script of the repository's. With no variables, because a developer's may name a proxy or hold a
+/// real API key.
+pub fn python(script: &str) -> Command {
+    let interpreter = repository().join(".tools/python/bin/python");
+    assert!(interpreter.exists(), "{} is missing; run `make test`", interpreter.display());
+    let mut command = Command::new(interpreter);
+    command.env_clear().arg("-B").arg(repository().join(script));
+    command
+}
+
+/// What cargo has built beside the running test, such as `examples/consumer`.
+pub fn built(name: &str) -> PathBuf {
+    env::current_exe().unwrap().ancestors().nth(2).unwrap().join(name)
+}
+
+/// Runs a program that must succeed, and gives what it printed.
+pub async fn output_of(command: Command) -> String {
+    let output = tokio::process::Command::from(command).kill_on_drop(true).output().await.unwrap();
+    assert!(
+        output.status.success(),
+        "{}",
+        String::from_utf8_lossy(&[output.stdout, output.stderr].concat())
+    );
+    String::from_utf8(output.stdout).unwrap()
+}

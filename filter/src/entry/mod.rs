@@ -1,5 +1,6 @@
 //! Receives Envoy's callbacks, and hands them to the runtime and the streams.
 
+mod greeting;
 mod http;
 mod root;
 #[cfg(target_arch = "wasm32")]

@@ -6,6 +6,7 @@ use weir_core::config::Protocol;
 use weir_filter_cold::compile_policy;
 
 use super::{
+    greeting::Greeting,
     http::HttpFilter,
     tcp::TcpFilter,
     worker::{Vm, Worker},
@@ -27,11 +28,19 @@ pub struct Root {
     /// A newer configuration has replaced this one, which stays until its tasks end.
     is_draining: bool,
     serves_http: Cell<bool>,
+    greeting: Option<Greeting>,
 }
 
 impl Root {
     pub fn new(id: ContextId, vm: Vm) -> Self {
-        Self { id, vm, worker: None, is_draining: false, serves_http: Cell::new(false) }
+        Self {
+            id,
+            vm,
+            worker: None,
+            is_draining: false,
+            serves_http: Cell::new(false),
+            greeting: None,
+        }
     }
 
     /// Envoy also runs this in VMs that never serve a request, so it changes nothing outside.
@@ -39,7 +48,10 @@ impl Root {
         context::begin_callback(self.id);
         match (compile_policy(json), vm::random()) {
             (Ok(config), Some(random)) => {
-                self.worker = Some(Worker::new(self.vm.clone(), config, random).into());
+                let worker =
+                    self.worker.insert(Worker::new(self.vm.clone(), config, random).into());
+                // A VM that only checks the config is gone before its first tick.
+                worker.runtime.service.iter().for_each(|_| worker.runtime.start_ticking());
             }
             (Err(error), _) => log::error!("weir: the filter JSON is refused: {error}"),
             (_, None) => log::error!("weir: the VM is not allowed to call random_get"),
@@ -68,6 +80,12 @@ impl Root {
     }
 
     pub fn tick(&mut self) {
+        if let Some(worker) =
+            self.worker.as_ref().filter(|it| it.runtime.service.is_some() && !self.is_draining)
+        {
+            context::begin_callback(self.id);
+            self.greeting.get_or_insert_with(|| Greeting::start(&worker.runtime));
+        }
         self.run(Runtime::on_tick);
     }
 
@@ -83,6 +101,7 @@ impl Root {
     pub fn close(&mut self) -> bool {
         context::begin_callback(self.id);
         let Some(worker) = &self.worker else { return true };
+        self.greeting = None;
         self.is_draining = worker.runtime.executor.task_count() > 0;
         if !self.is_draining {
             worker.runtime.flush_metrics();

@@ -19,6 +19,10 @@ use crate::{
     stream::Event,
 };
 
+/// A request makes dozens of small allocations, which the standard allocator is slow at.
+#[global_allocator]
+static ALLOCATOR: talc::wasm::WasmDynamicTalc = talc::wasm::new_wasm_dynamic_allocator();
+
 thread_local! {
     static VM: Vm = Vm::default();
 }

@@ -35,13 +35,13 @@ pub async fn when_ended(guards: &Guards, exchange: &Exchange<'_>, held: Vec<Held
             let Some(meter) = guards.config.settle_of(charge).and_then(|_| meters.next()) else {
                 return;
             };
-            let cost = match meter.reading(exchange.is_replayed()) {
+            let cost = match meter.reading(charge.cost, exchange.is_replayed()) {
                 Reading::Stands => charge.cost,
                 Reading::Free => 0,
                 Reading::Cost(cost) => cost,
-                Reading::Missing(otherwise) => {
+                Reading::Missing(estimate) => {
                     guards.runtime.metrics.count(&charge.limit, LimitOutcome::Unsettled);
-                    otherwise.unwrap_or(charge.cost)
+                    estimate
                 }
             };
             (charge.cost, charge.excess) = (cost, cost.saturating_sub(charge.cost));

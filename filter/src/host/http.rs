@@ -130,9 +130,20 @@ impl Http {
                 let ip = address.rsplit_once(':').map_or(&*address, |(ip, _port)| ip);
                 Some(ip.trim_matches(['[', ']']).into())
             }
-            ConnectionFact::Peer => self.property(&["connection", "uri_san_peer_certificate"]),
+            ConnectionFact::Peer => (self.property(&["connection", "uri_san_peer_certificate"]))
+                .filter(|name| !name.is_empty())
+                .or_else(|| self.tunnel_peer()),
             ConnectionFact::Route => self.property(&["xds", "route_name"]),
         }
+    }
+
+    /// In an ambient mesh, mTLS ends at another listener, which leaves the peer in filter state.
+    fn tunnel_peer(&self) -> Option<Vec<u8>> {
+        self.property(&["filter_state", "io.istio.peer_principal"]).filter(|name| !name.is_empty())
+    }
+
+    pub fn is_tls(&self) -> bool {
+        self.property(&["connection", "tls_version"]).is_some_and(|version| !version.is_empty())
     }
 
     /// Whom the client's certificate names, by the first of these that it has.
@@ -143,7 +154,9 @@ impl Http {
             "dns_san_peer_certificate",
             "sha256_peer_certificate_digest",
         ];
-        self.property(&["connection", "mtls"]).filter(|is_mutual| is_mutual == &[1])?;
+        if self.property(&["connection", "mtls"]).is_none_or(|is_mutual| is_mutual != [1]) {
+            return self.tunnel_peer();
+        }
         let read = |name| self.property(&["connection", name]).filter(|value| !value.is_empty());
         NAMES.into_iter().find_map(read)
     }

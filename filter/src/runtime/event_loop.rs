@@ -162,9 +162,13 @@ impl Runtime {
             waker.iter().for_each(RootWaker::wake);
         }
         if !self.is_ticking.get() && self.needs_ticks() {
-            self.is_ticking.set(true);
-            context::set_tick_period(Some(TICK));
+            self.start_ticking();
         }
+    }
+
+    pub fn start_ticking(&self) {
+        self.is_ticking.set(true);
+        context::set_tick_period(Some(TICK));
     }
 
     pub fn on_wake(&self) {

@@ -179,7 +179,7 @@ impl Service {
             ("content-type", wire::CONTENT_TYPE),
         ]);
         if let Some(token) = &self.token {
-            headers.add("authorization", ["Bearer ", token].concat());
+            headers.add(wire::TOKEN_HEADER, token.as_str());
         }
         Callout { cluster: self.cluster.clone(), timeout: self.timeout_of(lane), headers, body }
     }

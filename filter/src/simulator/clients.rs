@@ -31,7 +31,7 @@ impl World {
             });
         }
         let kinds =
-            Vec::from_iter((0..3).map(|_| self.rng.choice([0, 0, 1, 1, 2, 2, 3, 4]).unwrap()));
+            Vec::from_iter((0..3).map(|_| self.rng.choice([0, 0, 1, 1, 2, 2, 3, 4, 6]).unwrap()));
         for _ in 0..self.rng.usize(5..30) {
             let kind = *self.rng.choice(&kinds).unwrap();
             let (delay, request) = (self.millis(0..during), self.any_request(kind));
@@ -94,6 +94,7 @@ impl World {
                 Ask::Limited(self.rng.choice(kinds).unwrap())
             }
             5 => Ask::Limited(Limited::Ping),
+            6 => Ask::Limited(Limited::Login),
             1 => Ask::Order {
                 key: self.chance(0.9).then(|| self.rng.u8(..2)),
                 payload: self.chance(0.1).into(),
@@ -106,6 +107,10 @@ impl World {
             },
         };
         let body = match ask {
+            Ask::Limited(Limited::Login) => {
+                let name = if self.rng.bool() { user.to_uppercase() } else { user.to_owned() };
+                format!("{{\"name\":\"{name}\"}}").into()
+            }
             Ask::GetItem { .. } | Ask::Limited(_) => Vec::new(),
             Ask::Order { payload, .. } if self.chance(0.95) => {
                 format!("{{\"item\":{payload}}}").into()
@@ -199,6 +204,7 @@ fn headers(call: CallId, request: &Request) -> Headers {
         Ask::Limited(Limited::Guess { .. }) => ("GET", "/guesses".to_owned()),
         Ask::Limited(Limited::Prompt { .. }) => ("GET", "/tokens".to_owned()),
         Ask::Limited(Limited::Paced) => ("GET", "/paced".to_owned()),
+        Ask::Limited(Limited::Login) => ("POST", "/logins".to_owned()),
         Ask::Limited(Limited::Ping) => ("GET", "/pings".to_owned()),
     };
     headers.add(":method", method);

@@ -28,6 +28,8 @@ pub enum Limited {
     Prompt { tokens: u8 },
     /// Waits for its turn.
     Paced,
+    /// Is counted by the name in its body. The service has an override for one name.
+    Login,
     /// Comes in such numbers that it gets leases.
     Ping,
 }

@@ -6,9 +6,11 @@ use serde_json::Value;
 
 use super::{
     application::PRIVATE_ITEM,
-    history::{Ask, Call},
+    history::{Ask, Call, Limited},
     holds,
-    scenario::{MAX_READINGS, MAX_READINGS_PER_USER, USERS},
+    scenario::{
+        MAX_LOGINS, MAX_READINGS, MAX_READINGS_PER_USER, OVERRIDDEN_USER, USERS, WORDED_STATUS,
+    },
     world::World,
 };
 
@@ -19,6 +21,7 @@ pub fn check(world: &World, had_hang_ups: bool) {
     every_request_ends_whole(world);
     holds::check(world, had_hang_ups);
     limits_are_never_exceeded(world, had_hang_ups);
+    body_tags_and_overrides_hold(world);
     if world.scenario.filter.enforces_keys {
         keyed_requests_run_at_most_once(world);
     }
@@ -64,6 +67,21 @@ fn limits_are_never_exceeded(world: &World, had_hang_ups: bool) {
     let is_charged_once = world.service.used("orders") <= orders.count();
     // A lease that is never settled counts in full.
     assert!(is_charged_once || !world.was_calm(), "promise 1: a request was charged twice");
+}
+
+fn body_tags_and_overrides_hold(world: &World) {
+    for user in USERS {
+        let is_own =
+            |it: &&Call| it.request.ask == Ask::Limited(Limited::Login) && it.request.user == user;
+        let own = world.history.calls.iter().filter(is_own);
+        let is_overridden = user == OVERRIDDEN_USER && world.scenario.filter.has_service;
+        // In an outage, a proxy may not have heard of the override.
+        let max = MAX_LOGINS * world.counters() - if is_overridden { MAX_LOGINS - 1 } else { 0 };
+        assert!(
+            own.filter(|it| it.verdict == "forwarded").count() <= max,
+            "promise 1: {user}'s log-ins"
+        );
+    }
 }
 
 fn keyed_requests_run_at_most_once(world: &World) {
@@ -138,6 +156,14 @@ fn every_request_ends_whole(world: &World) {
         );
         if call.request.ask == Ask::Reading {
             assert_ne!(answer.status, 413, "a body that no guard reads was buffered: {call:?}");
+        }
+        if call.verdict == "limit_exceeded" && world.scenario.filter.words_refusals {
+            let worded = (WORDED_STATUS, &br#"{"error":"limit_exceeded"}"#[..]);
+            assert_eq!(
+                (answer.status, &answer.body[..]),
+                worded,
+                "a refusal lost its wording: {call:?}"
+            );
         }
         if matches!(&*call.verdict, "cached" | "replayed") {
             assert!(answer.status < 300, "a stored answer was reworded: {call:?}");

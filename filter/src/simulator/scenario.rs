@@ -10,6 +10,10 @@ pub const MAX_READINGS_PER_USER: usize = 3;
 pub const MAX_READINGS: usize = 7;
 pub const MAX_JOBS: usize = 2;
 pub const MAX_GUESSES: usize = 3;
+pub const MAX_LOGINS: usize = 2;
+/// An override allows this user one log-in.
+pub const OVERRIDDEN_USER: &str = "cyd";
+pub const WORDED_STATUS: u16 = 420;
 pub const MAX_PINGS: usize = 150;
 pub const MAX_PUBLISHES: usize = 6;
 /// Envoy's own limit, for a paused request.
@@ -38,6 +42,7 @@ pub struct Filter {
     pub traces: bool,
     pub has_bloom: bool,
     pub queues_jobs: bool,
+    pub words_refusals: bool,
     /// In such a run all clients speak MQTT, over this transport.
     pub mqtt: Option<Transport>,
 }
@@ -76,6 +81,7 @@ impl Scenario {
             traces: chance(0.2),
             has_bloom: chance(0.7),
             queues_jobs: chance(0.5),
+            words_refusals: chance(0.3),
             mqtt: chance(0.25).then(|| if chance(0.5) { Transport::Tcp } else { Transport::Http }),
         };
         let mut rate = |rate: f32| if chance(0.35) { rate } else { 0.0 };
@@ -114,7 +120,7 @@ impl Filter {
         let readings = json!({ "path": "/readings" });
         let mut filter = json!({
             "namespace": "shop",
-            "tags": { "user": { "header": "x-user" } },
+            "tags": { "user": { "header": "x-user" }, "login": { "body": "/name" } },
             "on_outage": if self.falls_back { "local" } else { "deny" },
             "limit_headers": "ietf",
             "limits": [
@@ -122,7 +128,8 @@ impl Filter {
                 { "name": "all", "match": readings, "window": window(MAX_READINGS) },
                 { "name": "orders", "match": { "path": "/orders/**" }, "window": window(1000) },
                 { "name": "jobs", "match": { "path": "/jobs" }, "concurrent": { "max": MAX_JOBS }, "delay": self.queues_jobs.then_some("2s") },
-                { "name": "guesses", "match": { "path": "/guesses" }, "window": window(MAX_GUESSES), "settle": { "statuses": [401] }, "ban": "10s" },
+                { "name": "guesses", "match": { "path": "/guesses" }, "window": window(MAX_GUESSES), "settle": { "statuses": [401] }, "ban": "10s", "delay": self.queues_jobs.then_some("2s") },
+                { "name": "logins", "match": { "path": "/logins" }, "per": ["login"], "window": window(MAX_LOGINS) },
                 { "name": "paced", "match": { "path": "/paced" }, "cell": { "rate": 2, "period": "1s", "capacity": 1 }, "delay": "1s" },
                 { "name": "pings", "match": { "path": "/pings" }, "window": window(MAX_PINGS) },
             ],
@@ -144,6 +151,10 @@ impl Filter {
         if self.has_registry {
             filter["registry"] = json!({ "client": "user" });
             filter["tags"]["site"] = json!({ "registry": "site" });
+        }
+        if self.words_refusals {
+            let wording = json!({ "status": WORDED_STATUS, "json": { "error": "{type}" } });
+            filter["refusals"] = json!({ "limit_exceeded": wording });
         }
         if self.forwards_tag {
             filter["tags"]["user"]["forward"] = "x-verified".into();

@@ -20,7 +20,10 @@ use weir_core::{
     wire::{self, Frame, Operation},
 };
 
-use super::history::{History, Time};
+use super::{
+    history::{History, Time},
+    scenario::OVERRIDDEN_USER,
+};
 
 const FILL_TIMEOUT: Duration = Duration::from_secs(3);
 const FENCE_TIMEOUT: Duration = Duration::from_secs(300);
@@ -110,8 +113,13 @@ impl Service {
         }
     }
 
-    fn charge(&mut self, request: Charges) -> Ruling {
+    fn charge(&mut self, mut request: Charges) -> Ruling {
         let now = micros(self.now);
+        for charge in request.charges.iter_mut().filter(|it| &*it.limit == "logins") {
+            if charge.subject.iter().any(|label| label.value == OVERRIDDEN_USER) {
+                charge.quota = Quota::window(1, 24 * 3600 * weir_core::SECOND).unwrap();
+            }
+        }
         let stored = |key| self.counters.get(key).map(|it| it.0.clone()).unwrap_or_default();
         let mut counters = Vec::from_iter(request.charges.iter().map(|charge| stored(&charge.key)));
         let pairs = counters.iter_mut().zip(&request.charges);

@@ -11,7 +11,7 @@ use std::{
 use super::{mqtt, promises, world::World};
 
 /// A run that reached none of these would prove nothing about it.
-const MUST_BE_REACHED: [&str; 38] = [
+const MUST_BE_REACHED: [&str; 39] = [
     "bloom__items__loaded",
     "callout__presence__answered",
     "idempotency__orders__body_timeout",
@@ -31,6 +31,7 @@ const MUST_BE_REACHED: [&str; 38] = [
     "limit__all__refused",
     "limit__guesses__refused",
     "limit__jobs__refused",
+    "limit__logins__refused",
     "limit__paced__delayed",
     "limit__pings__leased",
     "limit__publishes__fallback",

@@ -1,15 +1,52 @@
 //! Reads the files and the arguments that people give.
 
-use std::{fs, io, path::Path};
+use std::{
+    fs::File,
+    io::{self, Read},
+    path::Path,
+};
 
 use anyhow::{Context, Result, ensure};
+use encoding_rs::{Encoding, UTF_8};
 use weir_core::config::Policy;
 
-/// `-` is standard input.
+#[derive(clap::Args)]
+pub struct EncodingArg {
+    /// The file's encoding, such as gbk, shift_jis or windows-1252. A byte-order mark overrules it.
+    #[arg(long, value_name = "NAME", default_value = "utf-8", value_parser = encoding)]
+    encoding: &'static Encoding,
+}
+
+fn encoding(label: &str) -> Result<&'static Encoding, &'static str> {
+    Encoding::for_label_no_replacement(label.as_bytes())
+        .ok_or("expected an encoding, such as gbk or windows-1252")
+}
+
+impl EncodingArg {
+    pub fn read(&self, path: &Path) -> Result<String> {
+        let remedy = "if it is a spreadsheet, such as .xlsx, save as CSV; if it is text in another \
+                      encoding, give --encoding, such as gbk or windows-1252";
+        read_as(path, self.encoding, remedy)
+    }
+}
+
+/// UTF-8, or UTF-16 with a byte-order mark.
 pub fn read_text(path: &Path) -> Result<String> {
-    let text = if path == "-" { io::read_to_string(io::stdin()) } else { fs::read_to_string(path) };
-    let text = text.with_context(|| format!("cannot read {} as UTF-8 text", path.display()))?;
-    Ok(text.strip_prefix('\u{feff}').map(str::to_owned).unwrap_or(text))
+    read_as(path, UTF_8, "save it as UTF-8")
+}
+
+/// `-` is standard input.
+fn read_as(path: &Path, encoding: &'static Encoding, remedy: &str) -> Result<String> {
+    let mut bytes = Vec::new();
+    let read = if path == "-" {
+        io::stdin().read_to_end(&mut bytes)
+    } else {
+        File::open(path).and_then(|mut file| file.read_to_end(&mut bytes))
+    };
+    read.with_context(|| format!("cannot read {}", path.display()))?;
+    let (text, used, is_malformed) = encoding.decode(&bytes);
+    ensure!(!is_malformed, "{} is not {} text; {remedy}", path.display(), used.name());
+    Ok(text.into_owned())
 }
 
 /// The filter JSON, parsed and as it was written.

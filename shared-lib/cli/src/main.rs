@@ -1,19 +1,21 @@
 //! The `weir` program: the service, and the commands for operating it.
 
+mod checks;
 mod commands;
 mod envoy;
 mod files;
+mod keys;
 mod output;
 mod overrides;
+mod progress;
 mod render;
 mod serve;
-mod spreadsheet;
 mod stores;
 
 use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
-use commands::{bloom, check, device, doctor, explain, key, limit, top};
+use commands::{bloom, check, device, doctor, explain, key, limit, migrate, top};
 
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
@@ -35,6 +37,8 @@ struct Cli {
 enum Command {
     /// Run the service that the filter calls.
     Serve(serve::Args),
+    /// Make or upgrade Weir's tables in Postgres, as the service does on first use.
+    Migrate(migrate::Args),
     /// Check a filter JSON.
     Check(check::Args),
     /// Show the tags, rules, key and fingerprint of a sample request.
@@ -44,6 +48,8 @@ enum Command {
     /// Turn a filter JSON into configuration for Envoy or Istio.
     #[command(subcommand)]
     Render(render::Command),
+    /// Check a filter JSON, and swap it into a running Envoy.
+    Apply(render::ecds::Args),
     /// Print the JSON Schema of the filter JSON.
     Schema,
     /// Inspect and override limits.
@@ -54,7 +60,7 @@ enum Command {
     /// Keep the device registry.
     #[command(subcommand)]
     Device(device::Command),
-    /// Look at idempotency keys, and decide unknown outcomes.
+    /// Look at idempotency keys, decide unknown outcomes, and drop finished keys.
     #[command(subcommand)]
     Key(key::Command),
     /// Attach blooms to tables, and look after them.
@@ -68,10 +74,12 @@ async fn main() -> ExitCode {
     let output = output::Output { json };
     let result = match command {
         Command::Serve(args) => serve::run(args).await,
+        Command::Migrate(args) => migrate::run(&args, output).await,
         Command::Check(args) => check::run(&args, output),
         Command::Explain(args) => explain::run(&args, output),
         Command::Doctor(args) => doctor::run(&args, output).await,
         Command::Render(command) => render::run(&command, output),
+        Command::Apply(args) => render::ecds::apply(&args, output),
         Command::Schema => output::print_json(&weir_core::config::Policy::schema()),
         Command::Limit(command) => limit::run(command, output).await,
         Command::Top(args) => top::run(args, output).await,
@@ -81,7 +89,7 @@ async fn main() -> ExitCode {
     };
     match result {
         Err(error) if !output::is_broken_pipe(&error) => {
-            eprintln!("weir: {error:#}");
+            eprintln!("weir: {}", output::describe_error(&error));
             ExitCode::FAILURE
         }
         _ => ExitCode::SUCCESS,

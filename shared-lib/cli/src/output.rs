@@ -1,7 +1,7 @@
 //! Prints data, for people or as JSON.
 
 use std::{
-    io::{self, Write},
+    io::{self, BufWriter, Write},
     time::{Duration, SystemTime, UNIX_EPOCH},
 };
 
@@ -33,13 +33,15 @@ impl Output {
         if self.json {
             return print_json(&rows);
         }
-        let rows = serde_json::to_value(rows)?;
-        let rows: Vec<_> =
-            rows.as_array().into_iter().flatten().flat_map(Value::as_object).collect();
-        let Some(first) = rows.first() else { return print(if_empty) };
-        let heading = first.keys().map(|name| name.to_uppercase()).collect();
-        let lines = rows.iter().map(|row| row.values().map(cell).collect());
-        print_columns(&[heading].into_iter().chain(lines).collect::<Vec<_>>())
+        let mut lines = Vec::with_capacity(rows.len() + 1);
+        for row in rows {
+            let Value::Object(row) = serde_json::to_value(row)? else { continue };
+            if lines.is_empty() {
+                lines.push(row.keys().map(|name| name.to_uppercase()).collect());
+            }
+            lines.push(row.values().map(cell).collect());
+        }
+        if lines.is_empty() { print(if_empty) } else { print_columns(&lines) }
     }
 }
 
@@ -48,12 +50,22 @@ pub fn print(text: &str) -> Result<()> {
 }
 
 pub fn print_json(data: &impl Serialize) -> Result<()> {
-    print(&serde_json::to_string_pretty(data)?)
+    let mut out = BufWriter::new(io::stdout());
+    serde_json::to_writer_pretty(&mut out, data).map_err(io::Error::from)?;
+    writeln!(out)?;
+    Ok(out.flush()?)
 }
 
 /// Whether the output went to a pipe, such as `head`, that has read enough.
 pub fn is_broken_pipe(error: &anyhow::Error) -> bool {
     error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe)
+}
+
+/// The error with its causes. Those of a store's error are left out, since they may quote a row.
+pub fn describe_error(error: &anyhow::Error) -> String {
+    let last =
+        error.chain().position(|cause| cause.is::<weir_native::Error>()).unwrap_or(usize::MAX);
+    Vec::from_iter(error.chain().take(last.saturating_add(1)).map(ToString::to_string)).join(": ")
 }
 
 pub fn format_time(at: SystemTime) -> String {
@@ -74,10 +86,12 @@ fn print_columns(lines: &[Vec<String>]) -> Result<()> {
         lines.iter().flat_map(|line| line.get(column)).map(|c: &String| c.chars().count()).max()
     };
     let widths: Vec<usize> = columns.filter_map(width).collect();
-    lines.iter().try_for_each(|line| {
+    let mut out = BufWriter::new(io::stdout());
+    for line in lines {
         let cells = line.iter().zip(&widths).map(|(cell, width)| format!("{cell:width$}  "));
-        print(&cells.collect::<String>())
-    })
+        writeln!(out, "{}", cells.collect::<String>().trim_end())?;
+    }
+    Ok(out.flush()?)
 }
 
 /// Much of this text was written by clients, so control characters are escaped.

@@ -1,9 +1,10 @@
 //! The arguments that say where the stores are.
 
 use anyhow::{Context, Result};
-use weir::{
+use weir_native::{
     DurableStore, Name, Postgres, Redis,
     idempotency::{AnswerKeys, Idempotency},
+    registry::Registry,
 };
 
 use crate::files::secret;
@@ -62,6 +63,11 @@ pub struct DurableScope {
 impl DurableScope {
     pub fn store(&self) -> Result<Option<DurableStore>> {
         Ok(self.postgres.open()?.map(DurableStore::new))
+    }
+
+    pub fn registry(&self) -> Result<Registry> {
+        Ok(Registry::new(self.scope.redis.open()?, self.scope.namespace.clone())
+            .with_store(self.store()?))
     }
 }
 

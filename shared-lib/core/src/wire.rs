@@ -13,6 +13,8 @@ use crate::Micros;
 
 pub const VERSION: u8 = 1;
 pub const CONTENT_TYPE: &str = "application/vnd.weir.batch";
+/// Not `Authorization`: a mesh that verifies JWTs would refuse a bearer token that is none.
+pub const TOKEN_HEADER: &str = "x-weir-token";
 
 /// The maximum number of operations in a batch.
 pub const MAX_OPERATIONS: usize = 1024;

@@ -130,3 +130,91 @@ fn advice_names_a_forgeable_caller_and_a_cache_that_may_keep_nothing() {
     let paths: Vec<_> = advice.iter().map(|text| text.split(':').next().unwrap()).collect();
     assert_eq!(paths, ["idempotency[1].caller", "idempotency[2].caller", "lookups[0]"]);
 }
+
+#[test]
+fn each_mistake_in_a_limit_or_a_refusal_is_named() {
+    let hourly = json!({ "max": 5, "every": "hour" });
+    let window = json!({ "max": 5, "period": "1s" });
+    let slots = json!({ "max": 5 });
+    for (limit, top, expected) in [
+        (
+            json!({ "quota": hourly }),
+            json!({ "service": null }),
+            "limits[0].quota: expected a top-level `service`",
+        ),
+        (
+            json!({ "quota": { "max": 5, "every": "year" } }),
+            json!({}),
+            "limits[0].quota.every: unknown variant",
+        ),
+        (
+            json!({ "quota": { "max": 5, "every": "day", "zone": "Asia/Peking" } }),
+            json!({}),
+            "zone",
+        ),
+        (json!({ "quota": { "max": 1_u64 << 54, "every": "day" } }), json!({}), "limits[0]"),
+        (
+            json!({ "quota": hourly, "delay": "1s" }),
+            json!({}),
+            "limits[0].delay: expected none on a `quota`",
+        ),
+        (
+            json!({ "quota": hourly, "window": window }),
+            json!({}),
+            "limits[0]: expected exactly one of",
+        ),
+        (
+            json!({ "window": window, "delay": "2m" }),
+            json!({}),
+            "limits[0].delay: expected at most",
+        ),
+        (
+            json!({ "concurrent": slots, "settle": { "statuses": [401] } }),
+            json!({}),
+            "limits[0].settle: expected none",
+        ),
+        (
+            json!({ "window": window, "settle": { "header": "a", "json": "/a" } }),
+            json!({}),
+            "limits[0].settle",
+        ),
+        (
+            json!({ "window": window, "settle": { "statuses": [99] } }),
+            json!({}),
+            "limits[0].settle: expected `statuses`",
+        ),
+        (
+            json!({ "window": window, "cost": "bytes" }),
+            json!({}),
+            "limits[0].cost: expected \"bytes\" only with",
+        ),
+        (
+            json!({ "window": window, "match": { "path": "/a" } }),
+            json!({ "protocol": "mqtt" }),
+            "limits[0].match: expected no `path`",
+        ),
+        (
+            json!({ "window": window, "match": { "mqtt": { "topic": "a/#/b" } } }),
+            json!({}),
+            "limits[0].match.mqtt.topic",
+        ),
+        (json!({ "window": window }), json!({ "refusals": { "too_many": {} } }), "too_many"),
+        (
+            json!({ "window": window }),
+            json!({ "refusals": { "*": { "body": "a", "json": {} } } }),
+            "refusals",
+        ),
+        (
+            json!({ "window": window }),
+            json!({ "tags": { "a": { "body": "name" } } }),
+            "tags.a.body",
+        ),
+    ] {
+        let mut config =
+            json!({ "namespace": "shop", "service": { "cluster": "weir" }, "limits": [limit] });
+        config["limits"][0]["name"] = "a".into();
+        config.as_object_mut().unwrap().extend(top.as_object().unwrap().clone());
+        let error = Policy::compile(config.to_string().as_bytes()).unwrap_err().to_string();
+        assert!(error.contains(expected), "{config}: {error}");
+    }
+}

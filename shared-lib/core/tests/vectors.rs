@@ -8,7 +8,7 @@ use weir_core::{
     digest::Hasher,
     http::{Answer, Headers, Request},
     idempotency::{Caller, Canonical, Claim, Decision, Identity, Outcome, Settle, Store},
-    limits::{self, Verdict, Wait, v1},
+    limits,
     lookups::{
         CacheEntry, CacheRead, CacheWrite, Cached, Check, Fill, IdKind, Pages, PagesReply,
         Presence,
@@ -129,14 +129,10 @@ fn exchange<O: Operation + PartialEq + std::fmt::Debug>(
 fn wire_messages_and_stored_answers() {
     let (config, request) = (Policy::compile(CONFIG.as_bytes()).unwrap(), request("text/plain"));
     let tags = Tags::read(&config, &request, &Ann);
-    let mut selection = limits::select(&config, limits::Work::Request(&request), &tags);
-    selection.label(&tags);
-    let of_release_1 = |charge: limits::Charge| {
-        let limits::Charge { limit, key, quota, cost, enforced, shard, subject, .. } = charge;
-        v1::Charge { limit, key, quota, cost, enforced, shard, subject, refused_locally: 0 }
-    };
-    let charges = v1::Charges(selection.charges.into_iter().map(of_release_1).collect());
-    let verdict = |wait| Some(Verdict { wait, remaining: 1, reset: 2, size: 3, span: 4 });
+    // The fixture's first message is a charge, which is no longer sent so. Redis still has its key.
+    let (charge, others) = include_str!("fixtures/wire-1.txt").split_once('\n').unwrap();
+    let selection = limits::select(&config, limits::Work::Request(&request), &tags);
+    assert!(charge.contains(&hex::encode(selection.charges[0].key)));
 
     let trailers = Headers::from_iter([("grpc-status", "0")]);
     let answer = Answer {
@@ -182,10 +178,6 @@ fn wire_messages_and_stored_answers() {
     ];
 
     let lines = [
-        exchange(
-            charges,
-            vec![vec![verdict(Wait::None), verdict(Wait::For(5)), verdict(Wait::Forever), None]],
-        ),
         exchange(Find::Client("c".into()), vec![Some(device), None]),
         exchange(claim.clone(), decisions),
         exchange(
@@ -213,5 +205,5 @@ fn wire_messages_and_stored_answers() {
         exchange(CacheWrite::Finish { entry, version: [6; 16], fill }, vec![()]),
         exchange(CacheWrite::Invalidate { collection: items(), document }, vec![()]),
     ];
-    check(include_str!("fixtures/wire-1.txt"), &lines);
+    check(others, &lines);
 }

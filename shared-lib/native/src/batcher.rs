@@ -59,7 +59,7 @@ impl<I: Send + 'static, O: Send + 'static> Batcher<I, O> {
 
     pub async fn run(&self, items: Vec<I>) -> Result<Vec<O>> {
         let (reply, replied) = oneshot::channel();
-        let stopped = || Error::Postgres("the runtime has stopped".to_owned());
+        let stopped = || Error::postgres("the runtime has stopped");
         self.calls.send(Call { items, reply }).await.map_err(|_| stopped())?;
         replied.await.map_err(|_| stopped())?
     }

@@ -1,11 +1,12 @@
 //! Weir's three guards, on Redis and Postgres.
 //!
-//! `weir serve` is a thin layer over this library. A message consumer links it directly to get the
-//! same deduplication with no Envoy: start at [`idempotency::Messages`].
+//! `weir serve`, the commands and the `weir` library are thin layers over this crate. It has no
+//! stable interface: programs link `weir`.
 
 mod background;
 mod batcher;
 pub mod budgets;
+pub mod consumer;
 mod durable;
 mod error;
 mod grouped;
@@ -13,13 +14,14 @@ pub mod idempotency;
 pub mod limits;
 pub mod lookups;
 pub mod registry;
+pub mod spreadsheet;
 mod stores;
 mod syncer;
 
 pub use background::Background;
 pub use durable::DurableStore;
-pub use error::{Error, Result};
-pub use stores::{Postgres, Redis};
+pub use error::{Error, ErrorKind, Result};
+pub use stores::{Postgres, Redis, migrate::migrate_all};
 pub use syncer::Syncer;
 pub use tokio_postgres;
 pub use weir_core::config::Name;

@@ -3,14 +3,19 @@
 mod checks;
 
 use proptest::{prelude::*, test_runner::RngSeed};
-use weir::{
+use weir_core::{lookups::IdKind, tags::registry::Device};
+use weir_native::{
     lookups::read_ids,
-    registry::{Change, read_csv},
+    registry::{Change, Entry, Headings, read_csv, write_csv},
 };
-use weir_core::lookups::IdKind;
 
 fn devices(file: &str) -> Result<Vec<Change>, String> {
-    read_csv(file).map(Iterator::collect).map_err(|error| error.to_string())
+    devices_under(&Headings::default(), file)
+}
+
+fn devices_under(headings: &Headings, file: &str) -> Result<Vec<Change>, String> {
+    let file = read_csv(file, headings).map_err(|error| error.to_string())?;
+    Ok(file.changes().map(|(_, change)| change).collect())
 }
 
 #[test]
@@ -21,6 +26,7 @@ fn a_device_csv_reads_the_same_however_it_was_saved() {
     for file in [
         "device,client,home_town\n007,c1,\"Zürich, ZH\"\nd2,,\n",
         "\u{feff}Device ID;Client ID;Home Town\r\n007;c1;Zürich, ZH\r\nd2;\r\n",
+        "device,client,tag:home_town\n=\"007\",\"=\"\"c1\"\"\",\"Zürich, ZH\"\nd2,,\n",
         "sep=\t\nHOME_TOWN\tDEVICE\tCLIENT\nZürich, ZH\t007\tc1\n\n\t\t\n\td2",
         "Fleet export;;;\n;;;\ndevice; client; home_town;\n 007 ; c1; Zürich, ZH;\ndevice; client; home_town;\nd2;;;\n",
         "\u{feff}device,client,home_town\n007,c1,\"Zürich, ZH\"\n\u{feff}device,client,home_town\nd2,,\n",
@@ -38,7 +44,14 @@ fn an_ambiguous_device_csv_names_the_line_and_the_cause() {
         ("device,town\n,Bern\n", "line 2: expected a device id"),
         ("device,town,Town\n", "line 1: the column \"Town\" is there twice"),
         ("device,town\nd1,device\ntown,device\n", "line 3: this is a second header"),
-        ("device,presence\n", "line 1: the tag group `presence` is kept by Weir itself"),
+        ("device,presence\n", "line 1: the column \"presence\": the tag group `presence` is kept"),
+        ("device,工厂\n", "line 1: the column \"工厂\": expected a name"),
+        ("device\r\nd1\r\n\r\n8.61234E+14\r\n", "line 4: a spreadsheet has rounded 8.61234E+14"),
+        ("device;imei\nd1;8,61234E+14\n", "line 2: a spreadsheet has rounded"),
+        (
+            "device,client\nd1,c\nd1,c\nd2,c\n",
+            "line 4: the client \"c\" is given to \"d2\", and on line 2 to \"d1\"",
+        ),
         ("device,town\nd1,\"Bern\nd2,Basel\n", "line 2: expected a tag value"),
     ] {
         assert!(
@@ -47,6 +60,23 @@ fn an_ambiguous_device_csv_names_the_line_and_the_cause() {
             devices(file)
         );
     }
+}
+
+#[test]
+fn columns_can_be_renamed_and_skipped() {
+    let renamed = [("imei", "device"), ("工厂", "factory"), ("firmware  (VER)", "firmware")];
+    let headings = Headings {
+        renamed: renamed.map(|(old, new)| (old.to_owned(), new.to_owned())).into(),
+        skipped: vec!["notes".to_owned()],
+    };
+    let mut expected = Change::to("d1").unwrap();
+    expected.set("factory", "上海").and(expected.set("firmware", "2.1")).unwrap();
+    let file = "IMEI,工厂,Notes,Firmware (ver)\nd1,上海,\"two\nlines\",2.1\n,,only a note,\n";
+    assert_eq!(devices_under(&headings, file), Ok(vec![expected]));
+    assert_eq!(
+        devices_under(&headings, "imei,notes\n").unwrap_err(),
+        "line 1: there is no column \"工厂\""
+    );
 }
 
 #[test]
@@ -74,14 +104,16 @@ fn an_id_file_reads_the_same_however_it_was_saved() {
 
 #[test]
 fn an_id_that_a_spreadsheet_has_mangled_is_refused_and_never_dropped() {
-    for (file, line) in
-        [("id\n1,234\n", 2), ("1.2E+15\n7\n", 1), ("7\n8,name\n", 2), ("7\ntotal\n", 2)]
-    {
+    for (file, line) in [("id\n1,234\n", 2), ("7\n8,name\n", 2), ("7\ntotal\n", 2)] {
         let error = read_ids(file, IdKind::Integer).unwrap_err().to_string();
         assert!(
             error.starts_with(&format!("line {line}: expected one id of type integer")),
             "{error}"
         );
+    }
+    for kind in [IdKind::Integer, IdKind::Text] {
+        let error = read_ids("1.2E+15\n7\n", kind).unwrap_err().to_string();
+        assert!(error.starts_with("line 1: a spreadsheet has rounded"), "{error}");
     }
     let uuid = "a0eebc99-9c0b-4ef8-bb6d-6bb9bd380a11";
     for first in [&uuid[..13], &format!("{uuid};new")] {
@@ -92,6 +124,23 @@ fn an_id_that_a_spreadsheet_has_mangled_is_refused_and_never_dropped() {
 
 proptest! {
     #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() })]
+
+    #[test]
+    fn an_export_imports_again_unchanged(
+        values in proptest::array::uniform4("(device|client|true|mar|E\\+|[0-2 ='\"@,;.é-]){1,4}"),
+        group in "client|device_id|town|007",
+    ) {
+        let [id, first, second, value] = values;
+        let device = Device { id, tags: [(group.clone(), value.clone())].into(), online: false };
+        let row = |client: &String| {
+            let mut change = Change::to(&device.id).unwrap();
+            change.bind(client).and(change.set(&group, &value)).map(|()| change).unwrap()
+        };
+        let (clients, mut file) = (vec![first, second], Vec::new());
+        let expected = clients.iter().map(row).collect();
+        write_csv(&[Entry { device, clients }], &mut file).unwrap();
+        prop_assert_eq!(devices(str::from_utf8(&file).unwrap()), Ok(expected));
+    }
 
     #[test]
     fn any_text_is_read_or_refused(text in "(device|client|redis(\\+cluster|\\+sentinel)?://|[,;\t\"\r\n a7é@/:?-]){0,30}") {

@@ -11,13 +11,17 @@ use crate::{
     report::heading,
 };
 
-const COMMANDS: [&str; 20] = [
+const COMMANDS: [&str; 27] = [
     "check rules.json",
     "explain rules.json /v1/telemetry -H x-device:d1",
     "render envoy rules.json",
     "render istio rules.json --module oci://registry.example.com/weir --namespace shop --selector app=shop",
+    "device import devices.csv --dry-run",
     "device import devices.csv",
+    "device list factory=plant-7",
+    "device export",
     "device show d7",
+    "device show c7 --client",
     "device set d7 line=assembly-3",
     "device delete d8",
     "top --once",
@@ -27,6 +31,9 @@ const COMMANDS: [&str; 20] = [
     "key list",
     "key list --state unknown",
     "key show KEY",
+    "key forget KEY",
+    "limit usage",
+    "migrate",
     "bloom attach ids --file ids.txt --id integer",
     "bloom add ids 99999999",
     "bloom rebuild ids",
@@ -44,9 +51,9 @@ pub async fn at_two_sizes() {
     }
 }
 
-/// The usual job has 50 rules, a second of traffic, and 50,000 each of devices, keys and ids.
+/// The usual job has 50 rules, a second of traffic, and 100,000 each of devices, keys and ids.
 async fn costs(scale: u32) -> Vec<Cost> {
-    let (count, directory) = (50_000 * scale, tempfile::TempDir::new().unwrap());
+    let (count, directory) = (100_000 * scale, tempfile::TempDir::new().unwrap());
     let write = |name: &str, text: String| fs::write(directory.path().join(name), text).unwrap();
     let device = |n: u32| format!("d{n},c{n},plant-{},p{}\n", n % 20, n % 100);
     let devices: String = (0..count).map(device).collect();
@@ -57,7 +64,7 @@ async fn costs(scale: u32) -> Vec<Cost> {
     machine::run_on(Cores::Both);
     let (stores, application) = (Stores::with_postgres().await, Application::start().await);
     let service = stores.serve().await;
-    output_of(&mut stores.weir("key list")).await;
+    output_of(&mut stores.weir("migrate")).await;
     let keys = format!(
         "insert into weir.claims (key, namespace, state, owner, fingerprint, deadline, expires, note) \
          select key, 'shop', 'done', substring(key for 16), key, now(), now() + '1 day', '' \

@@ -11,7 +11,9 @@ use crate::{
     bloom,
     fleet::Shards,
     limitador,
+    load::{Layout, Load, Requests},
     machine::{self, Cores},
+    relay,
 };
 
 /// Each tag, with what it may send in a period. A minute keeps every device's counter alive.
@@ -30,10 +32,16 @@ pub enum Proxy {
     /// Envoy's own limiter, with one bucket for each device.
     LocalRateLimit,
     Limitador(Limits),
+    /// Limitador's inexact mode, which answers from its own memory.
+    LimitadorCached(Limits),
     Cells(Limits),
     /// The limit of [`ONE`], with these settings. A `null` removes one.
     Variant(&'static str),
     NoService,
+    /// A limit on a claim of the JWT.
+    Tenant,
+    /// The limit of [`ONE`], for the device that the body names.
+    BodyTag,
     /// The limit of [`ONE`], for the device that the registry binds a client to.
     Registry,
     /// One rule of each guard, none of which matches.
@@ -77,7 +85,17 @@ pub fn filter(rules: Value) -> Value {
 
 impl Proxy {
     pub fn is_weir(self) -> bool {
-        !matches!(self, Self::Bare | Self::EmptyFilter | Self::LocalRateLimit | Self::Limitador(_))
+        !matches!(self, Self::Bare | Self::EmptyFilter | Self::LocalRateLimit)
+            && self.peer_storage().is_none()
+    }
+
+    /// Limitador's storage, and its limits.
+    pub fn peer_storage(self) -> Option<(&'static str, Limits)> {
+        match self {
+            Self::Limitador(limits) => Some(("redis", limits)),
+            Self::LimitadorCached(limits) => Some(("redis_cached", limits)),
+            _ => None,
+        }
     }
 
     pub fn has_quota(self) -> bool {
@@ -94,7 +112,11 @@ impl Proxy {
         let items = json!({ "name": "items", "id": "integer", "bloom": "items" });
         let items = with(items, path("/items/{id}"));
         filter(match self {
-            Self::Bare | Self::EmptyFilter | Self::LocalRateLimit | Self::Limitador(_) => json!({}),
+            Self::Bare
+            | Self::EmptyFilter
+            | Self::LocalRateLimit
+            | Self::Limitador(_)
+            | Self::LimitadorCached(_) => json!({}),
             Self::Cells(limits) => {
                 json!({ "limits": Value::from_iter(limits.iter().copied().map(cell)) })
             }
@@ -102,6 +124,12 @@ impl Proxy {
                 json!({ "limits": [with(device, serde_json::from_str(settings).unwrap())] })
             }
             Self::NoService => json!({ "limits": [device], "service": null }),
+            Self::Tenant => {
+                json!({ "tags": { "device": { "jwt": "tenant" } }, "limits": [cell(GENEROUS[0])] })
+            }
+            Self::BodyTag => {
+                json!({ "tags": { "device": { "body": "/device" } }, "limits": [device] })
+            }
             Self::Registry => json!({
                 "tags": { "client": { "header": "x-device" }, "device": { "registry": "device" } },
                 "registry": { "client": "client" }, "limits": [device],
@@ -204,7 +232,7 @@ impl Application {
     }
 }
 
-/// With one worker, on Envoy's own core.
+/// With one worker on Envoy's own core, unless `edit` asks for more.
 pub async fn envoy_before(
     upstream: SocketAddr,
     filter: &Value,
@@ -214,7 +242,7 @@ pub async fn envoy_before(
     let mut bootstrap = Bootstrap::render(filter, upstream, service);
     bootstrap.workers = 1;
     edit(&mut bootstrap);
-    machine::run_on(Cores::Envoy);
+    machine::run_on(if bootstrap.workers == 1 { Cores::Envoy } else { Cores::Both });
     let envoy = Envoy::start(bootstrap).await;
     machine::run_on(Cores::Rest);
     envoy
@@ -239,7 +267,7 @@ pub struct Contestant {
 }
 
 impl Contestant {
-    pub async fn start(proxy: Proxy, application: &Application) -> Self {
+    pub async fn start(proxy: Proxy, load: Load, application: &Application) -> Self {
         use Proxy::*;
         let stores = match proxy {
             Sharded(count) => Stores { redis: Shards::cluster(count).await, postgres: None },
@@ -251,21 +279,38 @@ impl Contestant {
         };
         let directory = TempDir::new().unwrap();
         let (mut service, mut peer, mut address) = (None, None, free_address());
-        if let Limitador(limits) = proxy {
-            let started = limitador::start(limits, &stores.redis.all()[0], directory.path()).await;
-            (peer, address) = (Some(started.0), started.1);
+        let reach = |address| {
+            if load.layout == Layout::Distant { relay::distant(address) } else { address }
+        };
+        let redis = match load.layout {
+            Layout::Distant => format!("redis://{}", reach(stores.redis.all()[0].address)),
+            _ => stores.redis.url(),
+        };
+        if let Some((storage, limits)) = proxy.peer_storage() {
+            let started = limitador::start(limits, [storage, &redis], directory.path()).await;
+            (peer, address) = (Some(started.0), reach(started.1));
         } else if proxy.is_weir() {
-            address = service.insert(stores.serve().await).address;
+            let mut serve = stores.weir("serve").into_std();
+            serve.env("WEIR_REDIS", redis);
+            address = reach(service.insert(Service::start_command(serve).await).address);
         }
-        let edit = |bootstrap: &mut Bootstrap| match proxy {
-            Bare => drop(bootstrap.filters().remove(0)),
-            EmptyFilter => {
-                bootstrap.plugin()["vm_config"]["code"]["local"]["filename"] =
-                    json!(machine::wasm_module());
+        let edit = |bootstrap: &mut Bootstrap| {
+            match proxy {
+                Bare => drop(bootstrap.filters().remove(0)),
+                EmptyFilter => {
+                    bootstrap.plugin()["vm_config"]["code"]["local"]["filename"] =
+                        json!(machine::wasm_module());
+                }
+                LocalRateLimit => bootstrap.filters()[0] = local_rate_limit(),
+                Limitador(limits) | LimitadorCached(limits) => {
+                    limitador::install(bootstrap, limits);
+                }
+                _ => {}
             }
-            LocalRateLimit => bootstrap.filters()[0] = local_rate_limit(),
-            Limitador(limits) => limitador::install(bootstrap, limits),
-            _ => {}
+            if load.requests == Requests::Signed {
+                bootstrap.verify_jwts();
+            }
+            bootstrap.workers += usize::from(load.layout == Layout::TwoWorkers);
         };
         let envoy = application.envoy(&proxy.filter(), address, edit).await;
         if proxy == Registry {

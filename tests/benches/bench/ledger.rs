@@ -11,11 +11,13 @@ use crate::{
     report::{heading, met, whole},
 };
 
-const TITLES: [&str; 4] = [
+const TITLES: [&str; 6] = [
     "`pgbench`, one claim per commit, at the best of 8, 32 and 128 clients",
     "Library, 128 callers",
     "Library, 1,000 callers",
     "Consumer API over HTTP, 128 connections",
+    "The same in batches of 100, 8 connections",
+    "`weir.claim_message`, one claim per commit, 32 clients",
 ];
 
 pub async fn claims() {
@@ -35,11 +37,12 @@ pub async fn claims() {
         empty().await;
         sample.per_second
     };
-    let (api, mut rounds) = (Requests::MessageClaims.over(128), Vec::new());
+    let (api, mut rounds) = (Requests::MessageClaims(1).over(128), Vec::new());
+    let batches = Requests::MessageClaims(100).over(8);
     for _ in 0..ROUNDS {
         let mut plain = 0.0;
         for clients in [8, 32, 128] {
-            plain = pgbench(&postgres, clients).await.max(plain);
+            plain = pgbench(&postgres, "claim.sql", clients).await.max(plain);
             empty().await;
         }
         rounds.push([
@@ -47,6 +50,8 @@ pub async fn claims() {
             checked(sender.native(&library, 128, ROUND_SECONDS).await).await,
             checked(sender.native(&library, 1000, ROUND_SECONDS).await).await,
             checked(sender.send(api, service.address, ROUND_SECONDS).await).await,
+            100.0 * checked(sender.send(batches, service.address, ROUND_SECONDS).await).await,
+            pgbench(&postgres, "claim_message.sql", 32).await,
         ]);
     }
     heading("Claims | Per second | Of `pgbench` | At least 5x");
@@ -58,11 +63,11 @@ pub async fn claims() {
     }
 }
 
-async fn pgbench(url: &str, clients: u32) -> f64 {
+async fn pgbench(url: &str, script: &str, clients: u32) -> f64 {
     let mut command = Command::new(tools::tool("pgbench"));
     command.args(["--no-vacuum", "--protocol=prepared", &format!("--client={clients}")]);
     command.arg(format!("--time={ROUND_SECONDS}"));
-    command.arg("--file").arg(tools::repository().join("tests/benches/bench/claim.sql"));
+    command.arg("--file").arg(tools::repository().join("tests/benches/bench").join(script));
     let output = output_of(command.arg(url)).await;
     let rate = output.lines().find_map(|line| line.strip_prefix("tps = ")?.split(' ').next());
     rate.unwrap().parse().unwrap()

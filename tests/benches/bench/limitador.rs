@@ -2,7 +2,7 @@
 
 use std::{env, fs, net::SocketAddr, path::Path, path::PathBuf, process::Command};
 
-use weir_tests::{Bootstrap, Process, Redis, Value, free_address, json};
+use weir_tests::{Bootstrap, Process, Value, free_address, json};
 
 use crate::contestant::{Limits, PERIOD_SECONDS, until_listening};
 
@@ -10,7 +10,7 @@ pub fn binary() -> Option<PathBuf> {
     env::var_os("LIMITADOR_SERVER").filter(|path| !path.is_empty()).map(PathBuf::from)
 }
 
-pub async fn start(limits: Limits, redis: &Redis, directory: &Path) -> (Process, SocketAddr) {
+pub async fn start(limits: Limits, storage: [&str; 2], directory: &Path) -> (Process, SocketAddr) {
     let limit = |(tag, most): &(&str, u32)| {
         json!({
             "namespace": "shop", "max_value": most, "seconds": PERIOD_SECONDS, "conditions": [],
@@ -27,7 +27,7 @@ pub async fn start(limits: Limits, redis: &Redis, directory: &Path) -> (Process,
         command.arg(format!("--{name}-ip={}", address.ip()));
         command.arg(format!("--{name}-port={}", address.port()));
     }
-    command.arg(file).args(["redis", &redis.url()]);
+    command.arg(file).args(storage);
     let process = Process::spawn("limitador", command, directory.join("limitador.log"));
     until_listening(&process, grpc).await;
     (process, grpc)
@@ -48,8 +48,7 @@ pub fn install(bootstrap: &mut Bootstrap, limits: Limits) {
             },
         },
     });
-    let cluster =
-        bootstrap.clusters().iter_mut().find(|cluster| cluster["name"] == "weir").unwrap();
+    let cluster = bootstrap.cluster("weir");
     let options = cluster["typed_extension_protocol_options"].as_object_mut().unwrap();
     let options = options.values_mut().next().unwrap();
     *options = json!({ "@type": options["@type"], "explicit_http_config": { "http2_protocol_options": {} } });

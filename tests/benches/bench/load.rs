@@ -3,7 +3,7 @@
 use std::{fs, net::SocketAddr};
 
 use tokio::process::Command;
-use weir_tests::{Value, tools};
+use weir_tests::{Value, json, jwt, tools};
 
 use crate::{documents, machine};
 
@@ -15,6 +15,10 @@ pub enum Requests {
     /// From this many devices in turn, of 100 products and 10 tenants.
     Devices(u32),
     NewDevices,
+    /// With one tenant's JWT.
+    Signed,
+    /// Each names a new device in its JSON.
+    Readings,
     /// Each with a new key, and this many kilobytes of JSON.
     Orders(usize),
     NestedOrders,
@@ -24,19 +28,36 @@ pub enum Requests {
     /// For this many real ids in turn.
     Items(u32),
     AbsentItems,
-    /// For the service's own API.
-    MessageClaims,
+    /// For the service's own API, so many in each request.
+    MessageClaims(usize),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Load {
     pub requests: Requests,
     pub connections: u32,
+    pub layout: Layout,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Layout {
+    /// One Envoy worker on a core of its own, and loopback.
+    Usual,
+    /// A millisecond more to the service and back, and as much from there to Redis.
+    Distant,
+    /// Two workers, which share both cores with all else.
+    TwoWorkers,
+}
+
+impl Load {
+    pub const fn with(self, layout: Layout) -> Self {
+        Self { layout, ..self }
+    }
 }
 
 impl Requests {
     pub const fn over(self, connections: u32) -> Load {
-        Load { requests: self, connections }
+        Load { requests: self, connections, layout: Layout::Usual }
     }
 
     /// As `load.lua` reads it. wrk speaks no HTTP/2, so gRPC has none.
@@ -58,15 +79,30 @@ impl Requests {
         Some(match self {
             Self::Devices(count) => report(&format!("<n{count}>")),
             Self::NewDevices => report("<n>"),
+            Self::Signed => {
+                let token = jwt::token(json!({ "sub": "ada", "tenant": "acme" }));
+                get("/v1/telemetry", &format!("authorization: Bearer {token}\r\n"))
+            }
+            Self::Readings => post("/v1/telemetry", "", r#"{"celsius":21.5,"device":"d<n>"}"#),
             Self::Orders(kilobytes) => order("<n>", documents::order(kilobytes)),
             Self::NestedOrders => order("<n>", documents::nested()),
             Self::Retries => order("<n1000>", documents::order(1)),
             Self::GrpcOrders => return None,
             Self::Items(count) => get(&format!("/items/<n{count}>"), ""),
             Self::AbsentItems => get("/items/<n>", ""),
-            Self::MessageClaims => {
-                let body = r#"{"consumer":"mail","id":"<n>","payload":{"total":30}}"#;
-                post("/v1/namespaces/shop/messages/claim", "", body)
+            Self::MessageClaims(count) => {
+                let claim = |place| {
+                    format!(r#"{{"consumer":"mail","id":"<n>-{place}","payload":{{"total":30}}}}"#)
+                };
+                let claims = Vec::from_iter((0..count).map(claim)).join(",");
+                match count {
+                    1 => post("/v1/namespaces/shop/messages/claim", "", &claims),
+                    _ => post(
+                        "/v1/namespaces/shop/messages/claim-batch",
+                        "",
+                        &format!(r#"{{"claims":[{claims}]}}"#),
+                    ),
+                }
             }
         })
     }

@@ -16,6 +16,7 @@ mod machine;
 mod mqtt;
 mod paths;
 mod race;
+mod relay;
 mod report;
 
 #[tokio::main(flavor = "current_thread")]

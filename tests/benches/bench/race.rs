@@ -5,7 +5,7 @@ use std::time::Instant;
 use weir_tests::{Envoy, eventually, sleep_ms};
 
 use crate::{
-    contestant::{Application, Contestant, DEVICES, ONE, PERIOD_SECONDS, Proxy, forwarded},
+    contestant::{Application, Contestant, DEVICES, ITEMS, ONE, PERIOD_SECONDS, Proxy, forwarded},
     load::{Load, Requests, Sample, Sender},
     machine::{self, Cores},
     paths::Row,
@@ -60,7 +60,9 @@ pub async fn run(rows: &[Row]) -> Results {
         eprintln!("{load:?}: {proxies:?}");
         let mut lanes = Vec::new();
         for proxy in proxies {
-            lanes.push(Lane::warm_up(Contestant::start(proxy, &application).await, load).await);
+            lanes.push(
+                Lane::warm_up(Contestant::start(proxy, load, &application).await, load).await,
+            );
         }
         for _ in 0..ROUNDS {
             for lane in &mut lanes {
@@ -98,9 +100,10 @@ impl Lane {
         // A device's first request looks it up in the registry, or its quota in Postgres.
         let looks_up = contestant.proxy == Proxy::Registry || contestant.proxy.has_quota();
         let least = if looks_up { f64::from(DEVICES) * 1.3 } else { least };
+        let filling = if looks_up { load.requests.over(128) } else { load };
         while sent < least {
             let to = contestant.envoy.client.address;
-            sent += sender.send(load, to, seconds_of(load) / 2).await.requests;
+            sent += sender.send(filling, to, seconds_of(load) / 2).await.requests;
         }
         sleep_ms(100).await;
         let forwarded_in_warm_up = forwarded(&contestant.envoy).await;
@@ -138,14 +141,15 @@ impl Lane {
                 let is_exact = passed + self.forwarded_in_warm_up <= quota;
                 (others_refused && is_exact, Some("limit__device__refused"))
             }
-            (_, Limitador(_)) => {
+            (_, Limitador(_) | LimitadorCached(_)) => {
                 let allowed = envoy.stat(r"^cluster\.application\.ratelimit\.ok$").await;
                 let is_counting = self.contestant.keys().await as f64 >= requests.min(20.0);
                 (all_pass && allowed as f64 >= requests && is_counting, None)
             }
-            (Devices(_), _) => (all_pass, Some("limit__device__allowed")),
+            (Devices(_) | Signed | Readings, _) => (all_pass, Some("limit__device__allowed")),
             (Retries, DetachedUncached) => (all_answered, Some("idempotency__orders__replayed")),
             (Retries, _) => (all_answered, Some("idempotency__orders__replayed.*")),
+            (Items(ITEMS), Cache) => (all_pass, Some("lookup__items__cache_miss")),
             (_, Cache) => (all_answered, Some("lookup__items__cache_hit")),
             (Items(_), _) => (all_pass, Some("lookup__items__maybe")),
             (AbsentItems, _) => (others_refused && passed <= 3.0, Some("lookup__items__absent")),

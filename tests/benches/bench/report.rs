@@ -30,6 +30,7 @@ pub fn name_of(proxy: Proxy) -> &'static str {
         Proxy::Cells(_) => "a plain `cell`",
         Proxy::Limitador([_]) => "Limitador",
         Proxy::Limitador(_) => "Limitador, three limits",
+        Proxy::LimitadorCached(_) => "Limitador, `redis_cached`",
         _ => "Weir",
     }
 }
@@ -59,11 +60,15 @@ pub fn paths(rows: &[Row], results: &Results) {
 fn print_target(row: &Row, Target(measure, bound, other): Target, results: &Results) {
     let ratio = |round: usize| {
         let [own, other, bare] =
-            [row.proxy, other, Proxy::Bare].map(|proxy| results.of(row.load, proxy)[round].sample);
+            [row.proxy, other, Proxy::Bare].map(|proxy| results.of(row.load, proxy)[round]);
+        let added = |figure: fn(Round) -> f64| {
+            (figure(own) - figure(bare)) / (figure(other) - figure(bare))
+        };
         match measure {
-            Measure::Throughput => own.per_second / other.per_second,
-            Measure::P99 => own.p99 / other.p99,
-            Measure::AddedLatency => (own.p50 - bare.p50) / (other.p50 - bare.p50),
+            Measure::Throughput => own.sample.per_second / other.sample.per_second,
+            Measure::P99 => own.sample.p99 / other.sample.p99,
+            Measure::AddedLatency => added(|round| round.sample.p50),
+            Measure::AddedCpu => added(|round| round.cpu.iter().sum()),
         }
     };
     let mut ratios: Vec<_> = (0..ROUNDS).map(ratio).collect();
@@ -73,6 +78,7 @@ fn print_target(row: &Row, Target(measure, bound, other): Target, results: &Resu
         Measure::Throughput => ("throughput", '≥', ratio >= bound),
         Measure::P99 => ("p99", '≤', ratio <= bound),
         Measure::AddedLatency => ("added latency", '≤', ratio <= bound),
+        Measure::AddedCpu => ("added CPU", '≤', ratio <= bound),
     };
     let (title, other, met) = (row.title, name_of(other), met(is_met));
     println!(

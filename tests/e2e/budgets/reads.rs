@@ -1,11 +1,11 @@
 //! Replies are bounded before their values are fetched, and each value is fetched once.
 
-use weir::{Error, budgets::Budget, lookups::Lookups};
 use weir_core::{
     idempotency::{Claim, Decision, Store},
     lookups::Cached,
     wire::Frame,
 };
+use weir_native::{budgets::Budget, lookups::Lookups};
 use weir_tests::{NAMESPACE, Postgres, Redis, Stack, eventually, json};
 
 use super::{
@@ -105,7 +105,10 @@ async fn when_replies_fill_the_service_large_values_stay_in_redis_and_small_ones
         counting_values(&redis, lookups.read_cache_within(&namespace, reads.clone(), &room)).await
     };
     let (found, sent) = try_reads().await;
-    assert!(matches!(found[..], [Err(Error::NoRoom), Ok(Cached::Hit { .. })]) && sent == 0);
+    assert!(
+        matches!(found[..], [Err(ref error), Ok(Cached::Hit { .. })] if error.kind() == weir::ErrorKind::NoRoom)
+            && sent == 0
+    );
     drop(others);
     let (found, sent) = try_reads().await;
     assert!(matches!(found[..], [Ok(Cached::Hit { .. }), Ok(Cached::Hit { .. })]) && sent == 1);

@@ -37,6 +37,13 @@ expect "refused publishes" 2 "$(grep -c 'Quota exceeded' <<<"$said")"
 
 "${compose[@]}" exec -T weir weir doctor --envoy envoy:9901
 
+sed 's/"window": {[^}]*}/"cell": { "rate": 1, "period": "1h" }/' weir.json |
+  "${compose[@]}" exec -T weir weir apply - --to /etc/weir/envoy.yaml
+has_new_policy() { [[ $(curl -si -X POST "127.0.0.1:$PORT/v1/readings" -H "X-Device: $RANDOM") == *'"device";q=1;'* ]]; }
+eventually has_new_policy
+module=$("${compose[@]}" exec -T envoy cp /etc/envoy/weir.wasm /dev/stdout | grep -ac proxy_on_log || true)
+expect "callbacks that the module should have lost" 0 "$module"
+
 ask() { curl -fsS "127.0.0.1:$PROMETHEUS_PORT/api/v1/query" --data-urlencode "query=$1"; }
 has() { [[ $(ask "$1") == *'"value"'* ]]; }
 eventually has 'weir_filter_limit_total{rule="device", outcome="refused"} == 4'

@@ -56,7 +56,7 @@ async fn every_mistake_in_a_hand_written_envoy_is_named() {
         plugin.remove("failure_policy");
         plugin["vm_config"].as_object_mut().unwrap().remove("environment_variables");
         envoy.edit_routes(|routes| drop(routes.remove(0)));
-        envoy.clusters().retain(|cluster| cluster["name"] == "application");
+        envoy.clusters().truncate(2);
         let mut straight = envoy.clusters()[0].clone();
         straight["name"] = "detached".into();
         envoy.clusters().push(straight);
@@ -78,6 +78,7 @@ async fn every_mistake_in_a_hand_written_envoy_is_named() {
             "problem authn",
             "problem authz",
             "warning address",
+            "problem callouts",
         ]
     );
 }
@@ -153,9 +154,39 @@ async fn a_token_that_leaves_no_trace_and_a_redirect_past_authentication_are_nam
 #[tokio::test]
 async fn replicas_with_no_health_check_are_named() {
     let setup = Setup::new(json!({})).replicas(2).envoy(|envoy| {
-        envoy.clusters()[1].as_object_mut().unwrap().remove("health_checks").unwrap();
+        envoy.cluster("weir").as_object_mut().unwrap().remove("health_checks").unwrap();
     });
     let stack = setup.start().await;
     let found = faults(&format!("--envoy {}", stack.envoy.admin.address)).await;
     assert_eq!(found, ["warning ejection"]);
+}
+
+#[tokio::test]
+async fn a_wrong_port_or_token_is_named_before_any_traffic() {
+    let stack =
+        Setup::new(json!({})).service(&["--token=shop=not-given-to-the-filter"]).start().await;
+    let filter = json!({ "namespace": "shop", "service": { "cluster": "weir" } });
+    for service in [free_address(), stack.app.address, stack.service.address] {
+        let envoy = Envoy::start(Bootstrap::render(&filter, stack.app.address, service)).await;
+        assert_eq!(faults(&format!("--envoy {}", envoy.admin.address)).await, ["problem callouts"]);
+    }
+}
+
+#[tokio::test]
+async fn a_small_buffer_a_bypass_a_late_filter_and_mirroring_are_named() {
+    let rule = json!({ "name": "all", "caller": ["user"], "max_body": "2MB", "detach": { "cluster": "detached" } });
+    let setup = Setup::new(json!({ "idempotency": [rule] })).envoy(|envoy| {
+        envoy.listeners()[0]["per_connection_buffer_limit_bytes"] = 32768.into();
+        envoy.manager()["upgrade_configs"][0]["filters"] = json!([envoy.filters().last()]);
+        envoy.filters().insert(1, http_filter("cors.v3.Cors", json!({})));
+        envoy.edit_routes(|routes| {
+            routes[0]["route"]["request_mirror_policies"] = json!([{ "cluster": "application" }]);
+        });
+    });
+    let stack = setup.start().await;
+    let found = faults(&format!("--envoy {}", stack.envoy.admin.address)).await;
+    assert_eq!(
+        found,
+        ["problem buffer", "problem upgrades", "problem detach", "problem mirroring"]
+    );
 }

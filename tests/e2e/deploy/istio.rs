@@ -4,7 +4,8 @@ use weir_tests::*;
 
 use super::{
     doctor::faults,
-    mesh::{Mesh, Role},
+    mesh::{Mesh, Role, TUNNEL_PEER},
+    weir,
 };
 
 fn post(mesh: &Mesh, path: &str, user: &str) -> Call {
@@ -162,4 +163,94 @@ async fn a_sidecar_releases_the_key_when_the_application_is_not_listening() {
     assert_eq!(order(&mesh, "k").await.outcome(), "503");
     mesh.envoy.counts("idempotency__orders__released", 1).await;
     eventually("the retry is sent", async || order(&mesh, "k").await.outcome() == "503").await;
+}
+
+/// A proxy with this filter JSON, rendered under these flags. Also gives the EnvoyFilter.
+async fn rendered(role: Role, detach: Value, flags: &str) -> (Mesh, Value) {
+    let filter = json!({
+        "namespace": "shop", "service": { "cluster": "weir" },
+        "tags": { "user": { "jwt": "sub" }, "caller": { "connection": "peer", "forward": "x-peer" } },
+        "limits": [{ "name": "user", "match": { "path": "/v1/**" }, "per": ["user"], "window": { "max": 5, "period": "1m" }, "on_missing": "refuse" }],
+        "idempotency": [{ "name": "orders", "match": { "path": "/orders" }, "caller": ["user"], "max_body": "3MB", "detach": detach }],
+    });
+    let file = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&file, filter.to_string()).unwrap();
+    let output =
+        weir(&format!("render istio --json -n shop --module /m {} {flags}", file.path().display()))
+            .await;
+    let resource: Value =
+        serde_json::from_slice(&output.stdout).unwrap_or_else(|_| panic!("{output:?}"));
+    let app = App::start().await;
+    let mesh =
+        Mesh::start_with(role, "shop", std::slice::from_ref(&resource), app.address, app).await;
+    authentication_and_authorisation_come_first(&mesh).await;
+    assert_eq!(order(&mesh, "large").body(vec![7; 2_900_000]).await.outcome(), "201");
+    assert_eq!(faults(&format!("--envoy {}", mesh.envoy.admin.address)).await, [""; 0]);
+    (mesh, resource)
+}
+
+#[tokio::test]
+async fn a_sidecars_port_is_guarded_for_callers_that_arrive_over_hbone() {
+    let (mesh, _) =
+        rendered(Role::Tunnelled, json!({ "cluster": "d" }), "-l app=shop --port 8000").await;
+    a_client_that_hung_up_gets_the_real_answer(&mesh).await;
+    assert_eq!(mesh.app.received()[0].header("x-peer"), Some(TUNNEL_PEER));
+}
+
+#[tokio::test]
+async fn a_waypoint_and_a_gateway_api_gateway_are_guarded_by_name() {
+    let target =
+        |name| json!([{ "group": "gateway.networking.k8s.io", "kind": "Gateway", "name": name }]);
+    let flags = "--waypoint waypoint --for-service shop.shop.svc.cluster.local:8000";
+    let (mesh, resource) = rendered(Role::Waypoint, Value::Null, flags).await;
+    assert_eq!(mesh.app.received()[0].header("x-peer"), Some(TUNNEL_PEER));
+    assert_eq!(
+        (&resource["spec"]["targetRefs"], resource["spec"].get("workloadSelector")),
+        (&target("waypoint"), None)
+    );
+    assert!(
+        resource["metadata"]["annotations"]["envoyfilter.istio.io/referenced-services"].is_string()
+    );
+
+    let (mesh, resource) =
+        rendered(Role::Gateway, json!({ "cluster": "d" }), "--gateway-name edge --port 8080").await;
+    a_client_that_hung_up_gets_the_real_answer(&mesh).await;
+    assert_eq!(resource["spec"]["targetRefs"], target("edge"));
+}
+
+#[tokio::test]
+async fn the_token_passes_a_sidecar_that_refuses_bearer_tokens_which_are_no_jwt() {
+    let (token, limit) = (
+        "a-token-that-is-no-jwt",
+        json!({ "name": "all", "window": { "max": 1, "period": "1h" } }),
+    );
+    let stack = Setup::new(json!({ "service": null }))
+        .service(&[&format!("--token=shop={token}")])
+        .start()
+        .await;
+    let mut sidecar =
+        Bootstrap::render(&json!({ "namespace": "none" }), stack.service.address, free_address());
+    sidecar.filters()[0] = serde_json::from_str(
+        &jwt::filter().to_string().replace("allow_missing_or_failed", "allow_missing"),
+    )
+    .unwrap();
+    let sidecar = Envoy::start(sidecar).await;
+    assert_eq!(
+        sidecar
+            .client
+            .get("/healthz")
+            .header("authorization", format!("Bearer {token}"))
+            .await
+            .status,
+        401
+    );
+
+    let filter = json!({ "namespace": "shop", "service": { "cluster": "weir", "timeout": "10s" }, "on_outage": "deny", "limits": [limit] });
+    let mut guarded = Bootstrap::render(&filter, stack.app.address, sidecar.client.address);
+    guarded.environment.push(("WEIR_TOKEN".into(), token.into()));
+    let guarded = Envoy::start(guarded).await;
+    assert_eq!(
+        [guarded.client.get("/").await.status, guarded.client.get("/").await.status],
+        [200, 429]
+    );
 }

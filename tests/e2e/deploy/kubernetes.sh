@@ -36,6 +36,16 @@ for base in istio istio/gateway istio/gateway-addresses; do
   kustomize build $base | kube apply --validate=strict --warnings-as-errors --filename -
 done
 
+render() { target/debug/weir render "$@" --namespace shop | kube apply --validate=strict --warnings-as-errors --filename -; }
+filter=(istio istio/gateway-addresses/weir.json --module /weir.wasm)
+render "${filter[@]}" --name gateway-api --gateway-name edge --port 80
+render "${filter[@]}" --name waypoint --waypoint waypoint --for-service shop.shop.svc.cluster.local:8000
+render "${filter[@]}" --name one-port --selector app=shop --port 8000
+render istio istio/gateway/weir.json --module /weir.wasm --name https --gateway-name edge --port 443 \
+  --sni '*' --routes https.443.default.edge.shop
+render istio envoy/mqtt.json --module /weir.wasm --selector app=broker --port 1883
+render health-check --waypoint waypoint
+
 kube --namespace shop create deployment shop --image shop
 for patch in istio/*.patch.yaml; do
   kube --namespace shop patch deployment shop --patch-file "$patch" --warnings-as-errors

@@ -3,8 +3,9 @@
 //! The scripts beside these files need Docker or Kubernetes; `envoy/deploy.mk` runs them.
 
 mod clusters;
-mod doctor;
+pub mod doctor;
 mod drain;
+mod into;
 mod istio;
 mod mesh;
 mod monitoring;

@@ -92,3 +92,80 @@ async fn an_envoy_filter_that_would_be_unsafe_is_not_rendered() {
         assert!(!output.status.success() && said.contains(error), "{arguments}: {said}");
     }
 }
+
+#[tokio::test]
+async fn an_https_gateway_never_gets_routes_that_are_not_its_own() {
+    let gateway = format!("{ISTIO} istio/sidecar/weir.json --module /m --gateway");
+    for (arguments, error) in [
+        ("--port 8443", "expected --routes"),
+        ("--port 9 --sni a", "expected --routes"),
+        ("--port 8443 --routes https.443.a", "expected --sni"),
+    ] {
+        let said = weir(&format!("{gateway} {arguments}")).await.stderr;
+        assert!(String::from_utf8_lossy(&said).contains(error), "{arguments}");
+    }
+    let for_all_hosts =
+        patches("--module /m --gateway --port 8443 --sni * --routes https.443.a").await;
+    assert_eq!(for_all_hosts[1]["match"]["listener"]["filterChain"].get("sni"), None);
+}
+
+#[tokio::test]
+async fn an_mqtt_filter_goes_before_the_tcp_proxy_of_its_port() {
+    let output = weir(&format!("{ISTIO} envoy/mqtt.json --module /m --port 1883")).await;
+    let patch =
+        serde_json::from_slice::<Value>(&output.stdout).unwrap()["spec"]["configPatches"][1].take();
+    let chain =
+        json!({ "destinationPort": 1883, "filter": { "name": "envoy.filters.network.tcp_proxy" } });
+    assert_eq!(
+        (&patch["applyTo"], &patch["match"]["listener"]),
+        (&json!("NETWORK_FILTER"), &json!({ "filterChain": chain }))
+    );
+    assert!(!weir(&format!("{ISTIO} envoy/mqtt.json --module /m")).await.status.success());
+}
+
+#[tokio::test]
+async fn a_jwt_tag_is_rendered_only_with_a_filter_that_verifies_it() {
+    let refused = weir("render envoy istio/gateway/weir.json").await;
+    assert!(
+        !refused.status.success() && String::from_utf8_lossy(&refused.stderr).contains("--jwks")
+    );
+
+    let (app, directory, listen, admin) =
+        (App::start().await, tempfile::TempDir::new().unwrap(), free_address(), free_address());
+    let limit = json!({ "name": "user", "per": ["user"], "window": { "max": 1, "period": "1h" } });
+    let filter =
+        json!({ "namespace": "shop", "tags": { "user": { "jwt": "sub" } }, "limits": [limit] });
+    for (name, json) in [("weir.json", filter), ("keys.json", jwt::keys())] {
+        std::fs::write(directory.path().join(name), json.to_string()).unwrap();
+    }
+    let flags = format!(
+        "--listen {listen} --admin {admin} --application {} --jwks keys.json --issuer {}",
+        app.address,
+        jwt::ISSUER
+    );
+    let mut render = tools::weir();
+    render
+        .args(["render", "envoy", "weir.json", "--json", "--module"])
+        .arg(tools::module())
+        .args(flags.split(' '));
+    let envoy =
+        Envoy::start(Bootstrap::from_output(render.current_dir(&directory), listen, admin)).await;
+    let from = async |user: &str| envoy.client.get("/").jwt(json!({ "sub": user })).await.status;
+    assert_eq!([from("ann").await, from("ann").await, from("bob").await], [200, 429, 200]);
+    assert_eq!(envoy.client.get("/").header("authorization", "Bearer forged").await.status, 401);
+}
+
+#[tokio::test]
+async fn an_http2_client_is_served_by_an_application_that_speaks_only_http1() {
+    let listener = tokio::net::TcpListener::bind(free_address()).await.unwrap();
+    let stack = Setup::new(json!({})).before(listener.local_addr().unwrap()).start().await;
+    let application = async {
+        use tokio::io::{AsyncReadExt, AsyncWriteExt};
+        let (mut socket, mut line) = (listener.accept().await.unwrap().0, [0; 14]);
+        socket.read_exact(&mut line).await.unwrap();
+        socket.write_all(b"HTTP/1.1 204 No Content\r\n\r\n").await.unwrap();
+        (line, socket)
+    };
+    let (response, (line, _)) = tokio::join!(stack.http2().get("/").into_future(), application);
+    assert_eq!((response.status, &line), (204, b"GET / HTTP/1.1"));
+}

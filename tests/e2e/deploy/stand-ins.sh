@@ -36,6 +36,9 @@ script() {
 # Any Rust program links these, and the official image has them.
 with_libraries /lib/*-linux-gnu/lib{gcc_s.so.1,m.so.6} | image base
 
+script micromamba 'if [ "$1" = run ]; then shift 3; exec "$@"; fi'
+with_libraries "$tools"/bin/wasm-{opt,metadce} /bin/mv /usr/bin/{dirname,wc} | image micromamba
+
 with_libraries "$tools/bin/envoy" | image envoy 'CMD ["envoy", "-c", "/etc/envoy/envoy.yaml"]'
 
 with_libraries "$tools"/bin/redis-{server,cli} |

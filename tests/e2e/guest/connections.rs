@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use weir::idempotency::Idempotency;
+use weir_native::idempotency::Idempotency;
 use weir_tests::{Postgres, Redis, eventually, join_all, sleep_ms};
 
 use super::{new_claim, replica, try_claim, wins};
@@ -78,7 +78,7 @@ async fn statements_that_outlast_their_cancellation_hold_no_more_backends_than_t
         alter table weir.blooms rename to hidden;
         create view weir.blooms as select * from weir.hidden where stalled()";
     postgres.run(stall).await;
-    let list = || weir::lookups::Definition::all(&source);
+    let list = || weir_native::lookups::Definition::all(&source);
     for _ in 0..8 {
         join_all((0..20).map(|_| tokio::time::timeout(Duration::from_millis(400), list()))).await;
         sleep_ms(200).await;

@@ -1,7 +1,7 @@
 //! What following the feed costs the database, counted in reads and in pages.
 
-use weir::lookups::Attach;
 use weir_core::lookups::Presence;
+use weir_native::lookups::Attach;
 use weir_tests::{Postgres, Redis, Service, Value, eventually, sleep_ms};
 
 use crate::lookups::follower::{Follower, attach};

@@ -7,8 +7,8 @@ mod roles;
 
 use std::{process::Output, time::Duration};
 
-use weir::idempotency::{AnswerKeys, Idempotency, Store};
 use weir_core::idempotency::{Claim, Decision};
+use weir_native::idempotency::{AnswerKeys, Idempotency, Store};
 use weir_tests::{NAMESPACE, Redis, tools::tool};
 
 use crate::idempotency::ledger;
@@ -18,10 +18,14 @@ fn new_claim() -> Claim {
 }
 
 fn replica(redis: &Redis, url: &str) -> Idempotency {
-    Idempotency::new(redis.client(), Some(weir::Postgres::new(url).unwrap()), AnswerKeys::default())
+    Idempotency::new(
+        redis.client(),
+        Some(weir_native::Postgres::new(url).unwrap()),
+        AnswerKeys::default(),
+    )
 }
 
-async fn try_claim(replica: &Idempotency, claim: &Claim) -> weir::Result<Decision> {
+async fn try_claim(replica: &Idempotency, claim: &Claim) -> weir_native::Result<Decision> {
     let (namespace, max_wait) = (NAMESPACE.parse().unwrap(), Duration::from_secs(20));
     replica.claim(&namespace, vec![claim.clone()], max_wait).await.remove(0)
 }

@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use weir::lookups::{Attach, Ids, Lookups};
 use weir_core::lookups::IdKind;
+use weir_native::lookups::{Attach, Ids, Lookups};
 use weir_tests::{Postgres, Redis, Service, eventually};
 
 use super::{new_claim, replica, run_tool, wins};
@@ -53,7 +53,7 @@ async fn nothing_is_made_in_a_published_database_until_the_user_allows_it() {
 
     let allowed = format!("{url}?allow_published=true");
     replica(&redis, &allowed).migrate().await.unwrap();
-    let source = weir::Postgres::new(&allowed).unwrap();
+    let source = weir_native::Postgres::new(&allowed).unwrap();
     attach.run(&source, &[]).await.unwrap();
     set().run(&source, &["1".to_owned()]).await.unwrap();
     let dump = tempfile::NamedTempFile::new().unwrap();

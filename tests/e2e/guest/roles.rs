@@ -1,8 +1,8 @@
 //! The manual's grants are enough for the service, and keep the application's dumps working.
 
-use weir::lookups::{Attach, Definition, Ids};
 use weir_core::lookups::{IdKind, Presence};
-use weir_tests::{Postgres, Redis, eventually};
+use weir_native::lookups::{Attach, Definition, Ids};
+use weir_tests::{Postgres, Redis, eventually, json};
 
 use super::{new_claim, replica, run_tool, wins};
 use crate::lookups::follower::{Follower, attach};
@@ -33,7 +33,7 @@ async fn run_as(postgres: &Postgres, role: &str, sql: &str) {
 async fn the_service_works(postgres: &Postgres, redis: &Redis, new_id: i64) {
     let service = url(postgres, "weir_service");
     assert!(wins(&replica(redis, &service), &new_claim()).await);
-    let source = weir::Postgres::new(&service).unwrap();
+    let source = weir_native::Postgres::new(&service).unwrap();
     Definition::all(&source).await.unwrap()[1].add(&[new_id.to_string()]).await.unwrap();
     let follower = Follower::start(source).await;
     follower.until_ready().await;
@@ -63,7 +63,7 @@ async fn the_service_works_with_the_manuals_grants_before_and_after_the_owner_re
     run_as(&first, "shop_owner", &[schema, grants()].concat()).await;
     let owner = url(&first, "shop_owner");
     replica(&redis, &owner).migrate().await.unwrap();
-    let source = weir::Postgres::new(&owner).unwrap();
+    let source = weir_native::Postgres::new(&owner).unwrap();
     attach("items", "id").run(&source, &[]).await.unwrap();
     let set =
         Attach { name: "set".parse().unwrap(), ids: Ids::Set(IdKind::Integer), ..attach("", "") };
@@ -79,4 +79,18 @@ async fn the_service_works_with_the_manuals_grants_before_and_after_the_owner_re
     run_tool("pg_dump", &["--format=custom", "-f", dump, &owner]).await;
     run_tool("pg_restore", &["--exit-on-error", "-d", &url(&second, "shop_owner"), dump]).await;
     the_service_works(&second, &redis, 3).await;
+}
+
+/// Aurora refuses these unless `wal_level` is `logical`.
+#[tokio::test]
+async fn a_bloom_needs_no_function_of_the_write_ahead_log() {
+    let lookup =
+        json!({ "name": "items", "match": { "path": "/{id}" }, "id": "integer", "bloom": "items" });
+    let stack = weir_tests::Stack::with_postgres(json!({ "lookups": [lookup] })).await;
+    let refuse = "alter function pg_current_wal_lsn rename to refused_lsn; alter function pg_walfile_name rename to refused_name";
+    stack.postgres().run(&format!("{refuse}; create table items (id integer)")).await;
+    stack.weir("bloom attach items --table items").await;
+    stack.until_refused("/7").await;
+    stack.postgres().run("insert into items values (7)").await;
+    assert_eq!(stack.get("/7").await.status, 200);
 }

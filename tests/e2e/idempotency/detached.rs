@@ -239,7 +239,7 @@ async fn a_request_is_routed_if_what_it_needs_cannot_be_carried() {
         .post(stack.address, "cart", &["x-user: a", "idempotency-key: k", "x-peer: admin"])
         .await;
     assert_eq!(stack.app.received()[0].header("x-peer"), Some(&*tls::peer("cart")));
-    stack.envoy.process.logs("detach.mtls").await;
+    stack.envoy.process.logs("detach.tls").await;
 
     // A config that does not say that its listener restores metadata.
     let setup = in_redis(detached()).envoy(|envoy| {

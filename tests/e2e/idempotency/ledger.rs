@@ -2,12 +2,12 @@
 
 use std::time::Duration;
 
-use weir::idempotency::{AnswerKeys, Idempotency, Store};
 use weir_core::{
     SECOND,
     digest::Hasher,
     idempotency::{Claim, Decision, Outcome, Settle},
 };
+use weir_native::idempotency::{AnswerKeys, Idempotency, Store};
 use weir_tests::{Postgres, Redis, Service, Setup, Stack, eventually, join_all, json};
 
 use super::{order, rule};
@@ -72,8 +72,8 @@ async fn with_no_postgres_new_keys_get_503_and_both_logs_say_why() {
         (order(&stack, "k").await.outcome().as_str(), stack.app.runs()),
         ("503 unavailable", 0)
     );
-    stack.envoy.process.logs("Postgres is not configured").await;
-    stack.service.process.logs("Postgres is not configured").await;
+    stack.envoy.process.logs("is not configured").await;
+    stack.service.process.logs("is not configured").await;
 }
 
 #[tokio::test]

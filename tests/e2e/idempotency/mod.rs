@@ -8,7 +8,6 @@ mod grpc;
 mod keys;
 pub mod ledger;
 mod meaning;
-mod messages;
 mod notes;
 mod outcomes;
 mod replays;

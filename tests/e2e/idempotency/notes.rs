@@ -1,7 +1,8 @@
 //! A note says whose request a key was, so it is sealed like an answer.
 
-use weir::idempotency::{Messages, Resolution, Turn};
+use weir::{Message, Turn};
 use weir_core::idempotency::{Claim, Outcome};
+use weir_native::idempotency::Resolution;
 use weir_tests::{Postgres, Redis, Value, tools};
 
 use super::settlements::{Keys, STORES, new_key};
@@ -18,8 +19,8 @@ async fn given_a_key_neither_store_holds_a_plain_note() {
         for outcome in [Outcome::Unknown, Outcome::Release, Outcome::Complete(None)] {
             keys.settle(&new_key(store), outcome).await;
         }
-        let messages = Messages::new(keys.0.clone(), keys.1.clone(), "billing").with_store(store);
-        assert!(matches!(messages.claim("order 17", b"").await, Ok(Turn::First(_))));
+        let messages = keys.0.consumer(&keys.1, "billing").with_store(store);
+        assert!(matches!(messages.claim(Message::new("order 17", b"")).await, Ok(Turn::First(_))));
     }
     let rows = postgres.connect().await.query("select note from weir.claims", &[]).await.unwrap();
     let mut notes: Vec<String> = rows.iter().map(|row| row.get(0)).collect();

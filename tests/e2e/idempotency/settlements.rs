@@ -2,14 +2,14 @@
 
 use std::time::Duration;
 
-use weir::{
-    Name,
-    idempotency::{AnswerKeys, Entry, Idempotency, Resolution, Store},
-};
 use weir_core::{
     Micros, SECOND,
     digest::Digest,
     idempotency::{Claim, Decision, Outcome, Settle, State},
+};
+use weir_native::{
+    Name,
+    idempotency::{AnswerKeys, Entry, Idempotency, Resolution, Store},
 };
 use weir_tests::{NAMESPACE, Postgres, Redis};
 
@@ -21,13 +21,13 @@ const WON: Decision = Decision::Won { recovery: false };
 pub struct Keys(pub Idempotency, pub Name);
 
 impl Keys {
-    pub fn new(redis: &Redis, postgres: weir::Postgres, answer_keys: &[&str]) -> Self {
+    pub fn new(redis: &Redis, postgres: weir_native::Postgres, answer_keys: &[&str]) -> Self {
         let answer_keys = AnswerKeys::parse(answer_keys).unwrap();
         let keys = Idempotency::new(redis.client(), Some(postgres), answer_keys);
         Self(keys, NAMESPACE.parse().unwrap())
     }
 
-    async fn try_claim(&self, claim: &Claim) -> weir::Result<Decision> {
+    async fn try_claim(&self, claim: &Claim) -> weir_native::Result<Decision> {
         self.0.claim(&self.1, vec![claim.clone()], Duration::from_secs(30)).await.remove(0)
     }
 
@@ -170,7 +170,8 @@ async fn a_role_that_may_not_upgrade_the_ledger_says_so_and_works_once_the_owner
     postgres
         .run("create role service login; grant usage on schema weir to service; grant all on all tables in schema weir to service")
         .await;
-    let limited = weir::Postgres::new(&postgres.url().replace("postgres@", "service@")).unwrap();
+    let limited =
+        weir_native::Postgres::new(&postgres.url().replace("postgres@", "service@")).unwrap();
     let (keys, claim) = (Keys::new(&redis, limited, &[]), new_key(Store::Postgres));
     let error = keys.try_claim(&claim).await.unwrap_err().to_string();
     assert!(error.contains("upgrade the schema `weir`: permission denied"), "{error}");

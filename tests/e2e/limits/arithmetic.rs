@@ -1,11 +1,11 @@
 //! Cells and windows, to the microsecond.
 
-use weir::limits::Limiter;
 use weir_core::{
     MILLISECOND, Micros, SECOND,
     limits::{Charges, Counter, Quota, Verdict, Wait},
     wire,
 };
+use weir_native::limits::Limiter;
 use weir_tests::{Redis, eventually};
 
 use super::twins::{START, Twins};

@@ -2,11 +2,11 @@
 
 use std::cell::Cell;
 
-use weir::{
+use weir_core::tags::registry::Find;
+use weir_native::{
     DurableStore,
     registry::{Change, Registry},
 };
-use weir_core::tags::registry::Find;
 use weir_tests::{Postgres, Redis, Service, Setup, Stack, Value, eventually, json, tools};
 
 use super::{from, window};
@@ -64,7 +64,7 @@ impl Stores {
 }
 
 /// Null for an unknown client.
-async fn tags_of(registry: &Registry, client: &str) -> weir::Result<Value> {
+async fn tags_of(registry: &Registry, client: &str) -> weir_native::Result<Value> {
     let found = registry.find(&[Find::Client(client.to_owned())]).await?.remove(0);
     Ok(json!(found.map(|entry| entry.device.tags)))
 }
@@ -231,7 +231,8 @@ async fn a_command_given_the_wrong_database_empties_no_registry() {
     stores.durable().apply([device(1, "a")]).await.unwrap();
     stores.redis.run::<()>(&["FLUSHALL"]).await;
     stores.postgres.run("create database other").await;
-    let other = DurableStore::new(weir::Postgres::new(&stores.postgres.url_of("other")).unwrap());
+    let other =
+        DurableStore::new(weir_native::Postgres::new(&stores.postgres.url_of("other")).unwrap());
     stores.redis_only().with_store(Some(other)).apply([device(2, "b")]).await.unwrap();
 
     let _replica = stores.replica().await;
@@ -345,7 +346,7 @@ async fn with_no_postgres_doctor_names_a_redis_that_does_not_persist() {
 async fn a_record_that_the_databases_encoding_cannot_hold_holds_up_no_other() {
     let Stores { redis, postgres } = Stores::start().await;
     postgres.run("create database latin encoding 'LATIN1' locale 'C' template template0").await;
-    let store = DurableStore::new(weir::Postgres::new(&postgres.url_of("latin")).unwrap());
+    let store = DurableStore::new(weir_native::Postgres::new(&postgres.url_of("latin")).unwrap());
     let registry = Registry::new(redis.client(), "shop".parse().unwrap()).with_store(Some(store));
     for (number, line) in [(1, "上海"), (2, "b")] {
         registry.apply([device(number, line)]).await.unwrap();

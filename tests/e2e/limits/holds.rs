@@ -204,3 +204,37 @@ async fn a_cost_is_charged_though_its_hold_or_its_number_is_lost() {
     from(&stack, "d1").await;
     until_remaining(&stack, "d1", 400).await;
 }
+
+#[tokio::test]
+async fn a_stream_that_lacks_its_usage_costs_a_token_for_each_event() {
+    in_both_modes(tokens(&json!({ "json": "/usage/total_tokens" })), async |stack| {
+        let events = "data: {\"delta\":\"word\"}\n\n: keep-alive\n\n".repeat(300);
+        stack.app.handle(move |_| std::future::ready(Reply::new(events.clone().into())));
+        from(stack, "d1").header("x-reply-header", "content-type: text/event-stream").await;
+        until_remaining(stack, "d1", 700).await;
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn requests_that_wait_for_a_settlement_keep_their_order() {
+    let settings = json!({ "settle": { "statuses": [401] }, "delay": "20s" });
+    in_both_modes(with(window("guesses", 1, "1h"), settings), async |stack| {
+        let arrive = async |place: u64| {
+            sleep_ms(300 * place).await;
+            slow(from(stack, "d1")).header("x-place", place.to_string()).await
+        };
+        let release = async {
+            sleep_ms(2100).await;
+            stack.app.release();
+        };
+        let (responses, ()) = tokio::join!(weir_tests::join_all((0..6).map(arrive)), release);
+        assert_eq!(passed(&responses), 6);
+        let received = stack.app.received();
+        assert_eq!(
+            String::from_iter(received.iter().flat_map(|it| it.header("x-place"))),
+            "012345"
+        );
+    })
+    .await;
+}

@@ -2,7 +2,6 @@
 
 use std::time::Duration;
 
-use weir::limits::Operator;
 use weir_core::{
     SECOND,
     limits::{Action, Charge, Charges, Quota},
@@ -10,6 +9,7 @@ use weir_core::{
     tags::registry::Find,
     wire::Frame,
 };
+use weir_native::limits::Operator;
 use weir_tests::{NAMESPACE, Redis, Service, eventually, join_all};
 
 use super::charge;

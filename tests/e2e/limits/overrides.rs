@@ -68,3 +68,13 @@ async fn the_api_sets_overrides_and_shows_the_busiest_keys() {
     assert_eq!(api("DELETE", "limits/device/override?user=ann").await.status, 200);
     assert_eq!(admitted(&stack, "ann", "d3").await, 1);
 }
+
+#[tokio::test]
+async fn two_long_values_with_one_start_have_an_override_each() {
+    let stack = Stack::start(json!({ "limits": [window("device", 5, "1h")] })).await;
+    let [blocked, other] = ["a", "b"].map(|end| "d".repeat(200) + end);
+    stack.weir(&format!("limit set device device={blocked} --max 0")).await;
+    weir_tests::eventually("it is blocked", async || from(&stack, &blocked).await.status == 429)
+        .await;
+    assert_eq!(from(&stack, &other).await.status, 200);
+}

@@ -146,19 +146,20 @@ async fn events_keep_presence_and_reconnecting_refills_no_quota() {
 async fn workers_survive_duplicates_late_events_and_bad_entries() {
     let stack = fleet(json!([])).service(&["--events=shop"]).start().await;
     for event in [
-        "type online device d1 client c2 at 2000",
-        "type online device d1 client c2 at 2000",
-        "type offline device d1 client c2 at 1000",
-        "type offline device d1 client c1 at 3000",
+        "type online device d1 client c2 at 1700000002000",
+        "type online device d1 client c2 at 1700000002000",
+        "type offline device d1 client c2 at 1700000001000",
+        "type offline device d1 client c1 at 1700000003000",
         "type asleep device d1",
         "type offline device d1 at 99999999999999999",
+        "type offline device d1 at 1700000009",
         "nonsense 1",
     ] {
         add_event(&stack, event).await;
     }
     until_consumed(&stack).await;
     assert_eq!(stack.weir("device show d1").await["online"], true);
-    assert_eq!(stack.redis.run::<u64>(&["XLEN", "weir:{shop.registry}:bad-events"]).await, 3);
+    assert_eq!(stack.redis.run::<u64>(&["XLEN", "weir:{shop.registry}:bad-events"]).await, 4);
 }
 
 #[tokio::test]

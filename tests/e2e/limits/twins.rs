@@ -3,7 +3,6 @@
 use std::collections::HashMap;
 
 use proptest::{prelude::*, strategy::ValueTree, test_runner::TestRunner};
-use weir::limits::Limiter;
 use weir_core::{
     Micros, SECOND,
     digest::ShortDigest,
@@ -11,6 +10,7 @@ use weir_core::{
         self, Action, Algorithm, Charge, Charges, Counter, Every, Quota, Ruling, Terms, Verdict,
     },
 };
+use weir_native::limits::Limiter;
 use weir_tests::Redis;
 
 use super::charge;

@@ -1,7 +1,7 @@
 //! A bloom is trusted only on a column whose values its trigger sees.
 
-use weir::lookups::{Attach, Column};
 use weir_core::lookups::Presence;
+use weir_native::lookups::{Attach, Column};
 use weir_tests::Postgres;
 
 use super::follower::{Follower, attach};
@@ -106,9 +106,10 @@ async fn a_virtual_column_that_0_1_0_attached_is_not_ready_with_or_without_the_r
          grant all on all tables in schema weir, public to service"
     );
     postgres.run(&limited).await;
-    let limited = weir::Postgres::new(&postgres.url().replace("postgres@", "service@")).unwrap();
+    let limited =
+        weir_native::Postgres::new(&postgres.url().replace("postgres@", "service@")).unwrap();
     let follower = Follower::start(limited).await;
-    follower.is_not_ready_because("run `weir bloom status` once as its owner").await;
+    follower.is_not_ready_because("must run `weir migrate`").await;
 
     assert!(follower.status(postgres.client()).await.unwrap().contains("virtual"));
     follower.is_not_ready_because("virtual generated column").await;

@@ -3,11 +3,11 @@
 use std::time::Duration;
 
 use futures_util::FutureExt;
-use weir::lookups::Lookups;
 use weir_core::{
     SECOND,
     lookups::{CacheEntry, CacheRead, CacheWrite, Cached, Fill, Version, document_key},
 };
+use weir_native::lookups::Lookups;
 use weir_tests::{NAMESPACE, Redis, eventually, join_all};
 
 /// A replica of the service, asked about one document.
@@ -50,13 +50,13 @@ impl Replica {
         Self(Lookups::new(redis.client(), Vec::new(), Duration::from_secs(60)))
     }
 
-    async fn try_read(&self) -> weir::Result<Cached> {
+    async fn try_read(&self) -> weir_native::Result<Cached> {
         let read =
             CacheRead { entry: entry(), meta: false, missing_variant: None, follows_feed: false };
         self.0.read_cache(&NAMESPACE.parse().unwrap(), vec![read]).await.remove(0)
     }
 
-    async fn try_write(&self, writes: &[CacheWrite]) -> weir::Result<()> {
+    async fn try_write(&self, writes: &[CacheWrite]) -> weir_native::Result<()> {
         self.0.write_cache(&NAMESPACE.parse().unwrap(), writes.to_vec()).await.into_iter().collect()
     }
 

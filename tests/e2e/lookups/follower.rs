@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use weir::lookups::{Attach, BloomManager, Column, Definition, Ids, Lookups};
 use weir_core::lookups::{Check, IdKind, Presence};
+use weir_native::lookups::{Attach, BloomManager, Column, Definition, Ids, Lookups};
 use weir_tests::{NAMESPACE, Redis, eventually};
 
 pub fn attach(table: &str, column: &str) -> Attach {
@@ -17,10 +17,10 @@ pub fn attach(table: &str, column: &str) -> Attach {
 }
 
 /// A replica of the service, and the operator's view of its one bloom.
-pub struct Follower(Lookups, weir::Postgres, Redis);
+pub struct Follower(Lookups, weir_native::Postgres, Redis);
 
 impl Follower {
-    pub async fn start(source: weir::Postgres) -> Self {
+    pub async fn start(source: weir_native::Postgres) -> Self {
         let redis = Redis::start().await;
         let lookups = Lookups::new(redis.client(), vec![source.clone()], Duration::from_secs(600));
         Self(lookups, source, redis)
@@ -50,7 +50,7 @@ impl Follower {
         assert!(given.contains(reason), "{given}");
     }
 
-    pub async fn status(&self, source: weir::Postgres) -> Option<String> {
+    pub async fn status(&self, source: weir_native::Postgres) -> Option<String> {
         let definition = Definition::all(&source).await.unwrap().remove(0);
         BloomManager::new(self.2.client(), definition).status().await.unwrap().not_ready
     }

@@ -113,7 +113,7 @@ async fn a_frozen_replica_lets_no_write_past_its_fence() {
     let mut filter = rule(json!({ "bloom": null, "cache": { "ttl": "10m", "public": true } }));
     filter["service"] = json!({ "cluster": "weir", "timeout": "500ms" });
     let setup = Setup::new(filter).replicas(2).envoy(|envoy| {
-        envoy.clusters()[1].as_object_mut().unwrap().remove("health_checks");
+        envoy.cluster("weir").as_object_mut().unwrap().remove("health_checks");
     });
     let stack = setup.start().await;
     let (second, _service) = stack.another_proxy().await;

@@ -3,6 +3,7 @@
 mod bad_input;
 mod connections;
 mod packets;
+mod sessions;
 
 use weir_tests::{
     Setup, Stack, Value, json,

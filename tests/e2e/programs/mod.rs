@@ -10,22 +10,14 @@ use std::process::Command;
 use tempfile::TempDir;
 use weir_tests::{Client, Process, Response, Setup, Stack, TIMEOUT, Value, free_address, tools};
 
-/// With no variables, because a developer's may name a proxy or hold a real API key.
 fn python(script: &str) -> Command {
-    let interpreter = tools::repository().join(".tools/python/bin/python");
-    assert!(interpreter.exists(), "{} is missing; run `make test`", interpreter.display());
-    let mut command = Command::new(interpreter);
-    command.env_clear().arg(tools::repository().join("tests/e2e/programs").join(script));
-    command
+    tools::python(&["tests/e2e/programs/", script].concat())
 }
 
 /// Runs a client script to its end, and returns the JSON that it printed.
 async fn run_client(command: Command) -> Value {
-    let output = tokio::process::Command::from(command).kill_on_drop(true).output();
-    let output =
-        tokio::time::timeout(2 * TIMEOUT, output).await.expect("the client hangs").unwrap();
-    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
-    serde_json::from_slice(&output.stdout).unwrap()
+    let output = tokio::time::timeout(2 * TIMEOUT, tools::output_of(command)).await;
+    serde_json::from_str(&output.expect("the client hangs")).unwrap()
 }
 
 /// The answer that a client script printed. The client has already decoded its body.

@@ -3,7 +3,7 @@
 use std::net::SocketAddr;
 
 use tempfile::TempDir;
-use weir_tests::{Process, Setup, Stack, Value, free_address, json, mqtt::Mosquitto};
+use weir_tests::{Process, Setup, Stack, Value, free_address, json, jwt, mqtt::Mosquitto};
 
 use super::{python, run_client};
 use crate::{
@@ -48,23 +48,54 @@ async fn paho_is_told_the_truth_in_every_version() {
     assert_eq!(codes(4, 0).await, json!(vec![0; 8]));
 }
 
+async fn listening(script: &str, argument: &str) -> (SocketAddr, Process, TempDir) {
+    let (address, directory) = (free_address(), TempDir::new().unwrap());
+    let mut command = python(script);
+    command.arg(address.to_string()).arg(argument);
+    let broker = Process::spawn("broker", command, directory.path().join("log"));
+    broker.logs("ready").await;
+    (address, broker, directory)
+}
+
+/// How many of the 30 messages arrive, from ten clients that hang up at once.
+async fn publish_and_leave(stack: &Stack, broker: SocketAddr, user: &str) -> Value {
+    let mut command = python("paho_once.py");
+    command.args([stack.address, broker].map(|it| it.to_string()));
+    command.arg(jwt::token(json!({ "sub": user })));
+    run_client(command).await
+}
+
 #[tokio::test]
 async fn another_broker_is_guarded_over_tcp_and_websocket() {
     for (listener, transport, protocol) in [("tcp", "tcp", "mqtt"), ("ws", "websockets", "http")] {
-        let (address, directory) = (free_address(), TempDir::new().unwrap());
-        let mut command = python("amqtt_broker.py");
-        command.arg(address.to_string()).arg(listener);
-        let broker = Process::spawn("amqtt", command, directory.path().join("log"));
-        broker.logs("ready").await;
+        let (address, _broker, _directory) = listening("amqtt_broker.py", listener).await;
         let stack = before(address, protocol).await;
         for (qos, bytes, acknowledged) in [(0, 10, 8), (1, 10, 5), (0, 300_000, 8)] {
             let codes = publish(&stack, address, transport, (4, qos, bytes)).await;
             assert_eq!(codes, json!(vec![0; acknowledged]));
         }
-        if listener == "ws" {
-            let mut command = python("paho_once.py");
-            command.args([stack.address, address].map(|it| it.to_string()));
-            assert_eq!(run_client(command).await, json!(vec!["readings"; 10]));
-        }
+    }
+}
+
+/// amqtt would not do, since it drops what a client sends just before it leaves.
+#[tokio::test]
+async fn a_websocket_that_publishes_and_hangs_up_at_once_loses_nothing() {
+    let broker = Mosquitto::start().await;
+    let (address, _bridge, _directory) =
+        listening("websocket_bridge.py", &broker.address.to_string()).await;
+    assert_eq!(publish_and_leave(&before(address, "http").await, address, "ann").await, 30);
+}
+
+#[tokio::test]
+async fn a_websockets_packets_are_counted_by_the_jwt_that_opened_it() {
+    let broker = Mosquitto::start().await;
+    let (address, _bridge, _directory) =
+        listening("websocket_bridge.py", &broker.address.to_string()).await;
+    let limit = with(hourly(1), json!({ "match": { "mqtt": {} }, "per": ["user"] }));
+    let filter = json!({ "tags": { "user": { "jwt": "sub" } }, "limits": [limit] });
+    let stack = Setup::new(filter).before(address).envoy(|envoy| envoy.verify_jwts()).start().await;
+    for user in ["ann", "bob"] {
+        assert!(publish_and_leave(&stack, address, user).await.as_u64() <= Some(1));
+        assert_eq!(stack.weir(&format!("limit show device user={user}")).await["remaining"], 0);
     }
 }

@@ -1,6 +1,7 @@
-"""Publishes once over a WebSocket and hangs up, for each of ten clients: paho_once.py PROXY BROKER
+"""Publishes over a WebSocket and hangs up, for each of ten clients: paho_once.py PROXY BROKER TOKEN
 
-Prints, as JSON, the topics that arrive at the broker.
+Each sends three messages, and the token when it opens its WebSocket. Prints, as JSON, how many
+arrive at the broker.
 """
 
 import json
@@ -8,19 +9,36 @@ import queue
 import sys
 
 import paho.mqtt.client as mqtt
-from paho.mqtt import publish
 
-proxy, broker = (address.split(":") for address in sys.argv[1:])
+proxy, broker = (address.split(":") for address in sys.argv[1:3])
 arrived = queue.Queue()
-watcher = mqtt.Client(mqtt.CallbackAPIVersion.VERSION2, transport="websockets")
-watcher.on_connect = lambda client, *_: client.subscribe("readings")
+
+
+def connect(address, client_id, on_connect):
+    client = mqtt.Client(mqtt.CallbackAPIVersion.VERSION2, client_id, transport="websockets")
+    client.ws_set_options(headers={"Authorization": f"Bearer {sys.argv[3]}"})
+    client.on_connect = on_connect
+    client.connect(address[0], int(address[1]))
+    return client
+
+
+def publish_and_leave(client, *_):
+    for _ in range(3):
+        client.publish("readings", "1")
+    client.disconnect()
+
+
+watcher = connect(broker, "watcher", lambda client, *_: client.subscribe("readings"))
 watcher.on_subscribe = lambda *_: arrived.put(None)
-watcher.on_message = lambda _client, _data, message: arrived.put(message.topic)
-watcher.connect(broker[0], int(broker[1]))
+watcher.on_message = lambda _client, _data, message: arrived.put(message.payload)
 watcher.loop_start()
 arrived.get(timeout=20)
 
 for number in range(10):
-    where = {"hostname": proxy[0], "port": int(proxy[1]), "transport": "websockets"}
-    publish.single("readings", "1", client_id=f"once-{number}", **where)
-print(json.dumps([arrived.get(timeout=20) for _ in range(10)]))
+    connect(proxy, f"once-{number}", publish_and_leave).loop_forever()
+count = 0
+try:
+    while arrived.get(timeout=3):
+        count += 1
+except queue.Empty:
+    print(json.dumps(count))

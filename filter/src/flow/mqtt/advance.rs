@@ -1,50 +1,61 @@
-//! Tokens that are held for a packet before it is known whether they will be spent.
+//! Tokens that are held for packets before it is known whether they will be spent.
 
 use std::time::Duration;
 
-use weir_core::{digest::ShortDigest, limits::Selection, time::Instant};
+use weir_core::{
+    limits::{Charge, Selection},
+    time::Instant,
+};
 
 use crate::{guards::limits::Held, host::clock};
 
 const TERM: Duration = Duration::from_millis(500);
+/// Tokens count from when they are settled, so that must come soon after the first is spent.
+const TERM_ONCE_USED: Duration = Duration::from_millis(20);
 
-/// Dropped, it gives them back.
+/// Dropped, it gives back what has not been spent.
 pub struct Advance {
+    /// Each charge's cost is what has been spent.
     held: Held,
-    costs: Vec<(ShortDigest, u32)>,
+    /// Each charge's cost is what is left.
+    left: Vec<Charge>,
     pub ends: Instant,
 }
 
 impl Advance {
-    /// Makes the charges such that they are only held.
-    pub fn prepare(selection: &mut Selection) {
+    /// Makes the charges such that they are only held, for this many packets.
+    pub fn prepare(selection: &mut Selection, packets: u32) {
         for charge in &mut selection.charges {
             (charge.settles, charge.delay, charge.ban) = (true, 0, 0);
+            charge.cost = charge.cost.saturating_mul(packets);
         }
     }
 
     pub fn new(held: Held) -> Self {
-        let mut costs = Vec::new();
-        held.for_each(|charge| costs.push((charge.key, std::mem::take(&mut charge.cost))));
-        Self { held, costs, ends: clock::now() + TERM }
+        let mut left = Vec::new();
+        held.for_each(|charge| {
+            left.push(charge.clone());
+            charge.cost = 0;
+        });
+        Self { held, left, ends: clock::now() + TERM }
     }
 
-    pub fn spend_all(self) {
-        let mut costs = self.costs.iter();
-        self.held.for_each(|charge| charge.cost = costs.next().map_or(0, |(_, cost)| *cost));
+    pub fn spend_all(mut self) {
+        self.spend(&self.left.clone());
     }
 
     /// Says whether it covers these charges, and if so spends them.
-    pub fn spend(mut self, selection: &Selection) -> bool {
-        let Selection { charges, refusals, .. } = selection;
-        let covers = refusals.is_empty()
-            && charges
-                .iter()
-                .all(|it| self.costs.iter().any(|&(key, cost)| key == it.key && cost >= it.cost));
-        for (key, cost) in &mut self.costs {
-            *cost = charges.iter().find(|it| covers && it.key == *key).map_or(0, |it| it.cost);
+    pub fn spend(&mut self, charges: &[Charge]) -> bool {
+        let is_left =
+            |it: &Charge| self.left.iter().any(|own| own.key == it.key && own.cost >= it.cost);
+        if !charges.iter().all(is_left) {
+            return false;
         }
-        self.spend_all();
-        covers
+        let cost =
+            |own: &Charge| charges.iter().find(|it| it.key == own.key).map_or(0, |it| it.cost);
+        self.left.iter_mut().for_each(|own| own.cost -= cost(own));
+        self.held.for_each(|own| own.cost += cost(own));
+        self.ends = self.ends.min(clock::now() + TERM_ONCE_USED);
+        true
     }
 }

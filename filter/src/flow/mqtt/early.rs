@@ -5,6 +5,7 @@
 
 use weir_core::{
     SECOND,
+    config::{Limit, MqttFact},
     limits::{Charge, Quota, Selection, counter_key},
     mqtt::{Connect, Kind, Packet},
     tags::Tags,
@@ -16,8 +17,11 @@ use crate::{runtime::yield_now, stream::Interruption};
 /// How often a minute one address may hold one client's tokens and then fail to be accepted.
 const MAX_FAILURES: u32 = 5;
 const MAX_PACKETS: u32 = 4096;
-/// What a WebSocket's first publish is expected to be within.
+/// How many publishes a WebSocket's tokens are held for, and what each is expected to be within.
+const MAX_FIRST_PUBLISHES: u64 = 32;
 const USUAL_PUBLISH_BYTES: usize = 1024;
+/// Of a limit that other clients share, at most this fraction of what is left is held.
+const SHARED_FRACTION: u64 = 8;
 
 pub struct EarlySends<'p> {
     connect: &'p Connect,
@@ -33,8 +37,8 @@ impl<'p> EarlySends<'p> {
         Self { connect, sent: Vec::new(), is_trusted: None, is_refused: false, count: 0 }
     }
 
-    /// So that a client may publish once and close its socket, with no trip in between.
-    pub async fn hold_for_first_publish(
+    /// So that a client may publish and close its socket, with no trip in between.
+    pub async fn hold_for_first_publishes(
         &mut self,
         packets: &mut Packets<'_, '_>,
     ) -> Result<(), Ending> {
@@ -45,7 +49,14 @@ impl<'p> EarlySends<'p> {
         let config = &packets.guards.config;
         selection.refusals.clear();
         selection.retain(|limit| !config.counts_by_topic(limit));
-        packets.advance = self.hold(packets, selection).await.map(Box::new);
+        let Ok(rooms) = packets.guards.limiter.look(selection.clone(), &packets.tags).await else {
+            return Ok(());
+        };
+        let share = |(limit, room): (&Limit, &u64)| {
+            if config.rests_on_claim(limit) { *room } else { room / SHARED_FRACTION }
+        };
+        let count = selection.limits().zip(&rooms).map(share).fold(MAX_FIRST_PUBLISHES, u64::min);
+        packets.advance = self.hold(packets, selection, count.max(1) as u32).await.map(Box::new);
         Ok(())
     }
 
@@ -60,12 +71,12 @@ impl<'p> EarlySends<'p> {
         }
         yield_now().await;
         let selection = packets.select(packet).await?;
-        if selection.charges.is_empty() && selection.refusals.is_empty() {
+        if selection.is_empty() {
             return packets.admit(packet);
         }
         packets.advance = None;
         if !self.is_refused
-            && let Some(advance) = self.hold(packets, selection).await
+            && let Some(advance) = self.hold(packets, selection, 1).await
         {
             self.sent.push(advance);
             return packets.admit(packet);
@@ -79,15 +90,16 @@ impl<'p> EarlySends<'p> {
         &mut self,
         packets: &Packets<'g, '_>,
         mut selection: Selection<'g>,
+        count: u32,
     ) -> Option<Advance> {
         selection.charges.first()?;
         if self.is_trusted.is_none() {
-            let failures = failure_limit(self.connect, &packets.tags);
+            let failures = failure_limit(self.connect, packets);
             self.is_trusted =
                 Some(packets.guards.limiter.look(failures, &packets.tags).await.is_ok());
         }
         self.is_trusted.filter(|&is_trusted| is_trusted)?;
-        Advance::prepare(&mut selection);
+        Advance::prepare(&mut selection, count);
         packets.charge(selection).await.ok()?.map(Advance::new)
     }
 
@@ -97,19 +109,22 @@ impl<'p> EarlySends<'p> {
         }
         drop((self.sent, packets.advance.take()));
         if self.is_trusted == Some(true) {
-            packets.charge(failure_limit(self.connect, &packets.tags)).await.ok();
+            packets.charge(failure_limit(self.connect, packets)).await.ok();
         }
     }
 }
 
-/// One count for the client id and one for the username, since a limit may go by either.
-fn failure_limit<'c>(connect: &Connect, tags: &Tags) -> Selection<'c> {
-    let names = [("client", &connect.client_id), ("username", &connect.username)];
-    let charges =
-        names.into_iter().filter(|(_, name)| !name.is_empty()).filter_map(|(tag, name)| {
-            let quota = Quota::window(MAX_FAILURES, 60 * SECOND).ok()?;
-            charge_by_address("mqtt-early-sends", quota, (tag, name), tags)
-        });
+/// One count for the client id and, if a limit goes by it, one for the username.
+fn failure_limit<'c>(connect: &Connect, Packets { guards, tags, .. }: &Packets) -> Selection<'c> {
+    let config = &guards.config;
+    let mut claims = config.limits.iter().flat_map(|limit| config.claims_of(limit));
+    let username =
+        claims.any(|it| it == MqttFact::Username).then_some(("username", &connect.username));
+    let names = [("client", &connect.client_id)].into_iter().chain(username);
+    let charges = names.filter(|(_, name)| !name.is_empty()).filter_map(|(tag, name)| {
+        let quota = Quota::window(MAX_FAILURES, 60 * SECOND).ok()?;
+        charge_by_address("mqtt-early-sends", quota, (tag, name), tags)
+    });
     Selection::of(charges.collect())
 }
 

@@ -43,28 +43,16 @@ async fn connect<'g>(
     packets.tags = read_tags();
     packets.tags.forget_packet();
     packets.tags.add_client(config, connect);
-    let connect_limits = async |packets: &mut Packets<'g, '_>, rest_on_claim: bool| {
-        let mut selection = packets.select(&packet).await?;
-        selection.retain(|limit| config.rests_on_claim(limit) == rest_on_claim);
-        Ok::<_, Ending>(selection)
-    };
+    let mut unclaimed = packets.select(&packet).await?;
+    let mut claimed = unclaimed.clone();
+    claimed.retain(|limit| config.rests_on_claim(limit));
+    unclaimed.retain(|limit| !config.rests_on_claim(limit));
 
-    // A CONNECT that is over its limit must not take over the client's session. So one address has
-    // no more of them under way than the limit has room for.
-    let claimed = connect_limits(packets, true).await?;
-    let mut _under_way = None;
-    if let Some((key, room)) = packets.guards.limiter.look(claimed, &packets.tags).await? {
-        let slot = |quota| charge_by_address("mqtt-connects", quota, ("key", &key), &packets.tags);
-        let slot = Quota::concurrent(room).ok().and_then(slot);
-        _under_way = packets.charge(Selection::of(slot.into_iter().collect())).await?;
-        let claimed = connect_limits(packets, true).await?;
-        packets.guards.limiter.look(claimed, &packets.tags).await?;
-    }
-    let unclaimed = connect_limits(packets, false).await?;
+    let _under_way = take_turn(packets, &claimed).await?;
     let unclaimed = packets.charge(unclaimed).await?;
     let mut early = EarlySends::new(connect);
     if packets.upgrade.is_some() {
-        early.hold_for_first_publish(packets).await?;
+        early.hold_for_first_publishes(packets).await?;
     }
     packets.admit(&packet)?;
 
@@ -73,8 +61,25 @@ async fn connect<'g>(
     if handshake? == Handshake::Rejected {
         return Err(Ending::Rejected);
     }
-    let claimed = connect_limits(packets, true).await?;
     Ok([unclaimed, packets.charge(claimed).await?])
+}
+
+/// A CONNECT that is over its limit must not take over the client's session. So one address has no
+/// more of them under way than the limit has room for.
+async fn take_turn<'g>(
+    packets: &Packets<'g, '_>,
+    claimed: &Selection<'g>,
+) -> Result<Option<Held>, Ending> {
+    let look = || packets.guards.limiter.look(claimed.clone(), &packets.tags);
+    let tightest = claimed.charges.iter().zip(look().await?).min_by_key(|(_, room)| *room);
+    let slot = tightest.filter(|(_, room)| *room < u64::MAX).and_then(|(charge, room)| {
+        let quota = Quota::concurrent(room).ok()?;
+        charge_by_address("mqtt-connects", quota, ("key", &charge.key), &packets.tags)
+    });
+    let Some(slot) = slot else { return Ok(None) };
+    let turn = packets.charge(Selection::of(vec![slot])).await?;
+    look().await?;
+    Ok(turn)
 }
 
 async fn until_answered(

@@ -35,7 +35,7 @@ pub struct Packets<'g, 'c> {
     pub connection: &'c Connection,
     pub upgrade: Option<&'c Request>,
     pub tags: Tags<'g>,
-    /// For a WebSocket's first publish.
+    /// For a WebSocket's first publishes.
     pub advance: Option<Box<Advance>>,
     /// When the oldest packet that has not gone on was admitted.
     oldest_admitted: Instant,
@@ -113,10 +113,13 @@ impl<'g, 'c> Packets<'g, 'c> {
         let (timers, limits) = (&self.guards.runtime.timers, &self.guards.config.limits);
         let charged = async {
             let mut selection = self.select(&packet).await?;
-            let is_free = selection.charges.is_empty() && selection.refusals.is_empty();
-            if self.advance.take_if(|_| !is_free).is_some_and(|advance| advance.spend(&selection)) {
+            let is_paid = |advance: &mut Advance| {
+                selection.refusals.is_empty() && advance.spend(&selection.charges)
+            };
+            if selection.is_empty() || self.advance.as_deref_mut().is_some_and(is_paid) {
                 return Ok(None);
             }
+            self.advance = None;
             for charge in &mut selection.charges {
                 let has_turns = !matches!(charge.quota.algorithm(), Algorithm::Calendar(..));
                 charge.delay = match can_refuse {

@@ -40,17 +40,21 @@ enum Target {
 pub struct Detacher {
     runtime: Rc<Runtime>,
     target: Target,
+    /// Whether a route may use a fact of the TLS connection, which a detached request lacks.
+    may_need_tls: bool,
     unread: UnreadAnswers,
 }
 
 impl Detacher {
     pub fn new(runtime: Rc<Runtime>) -> Self {
-        let target = match vm::environment_variable(carried::TARGET_VARIABLE).as_deref() {
-            Some(carried::TARGET_LISTENER) => Target::Listener,
-            Some(carried::TARGET_APPLICATION) => Target::Application,
-            _ => Target::Unstated,
+        let stated = vm::environment_variable(carried::TARGET_VARIABLE);
+        let (target, may_need_tls) = match stated.as_deref() {
+            Some(carried::TARGET_LISTENER) => (Target::Listener, true),
+            Some(carried::TARGET_CHECKED_LISTENER) => (Target::Listener, false),
+            Some(carried::TARGET_APPLICATION) => (Target::Application, false),
+            _ => (Target::Unstated, true),
         };
-        Self { runtime, target, unread: UnreadAnswers::default() }
+        Self { runtime, target, may_need_tls, unread: UnreadAnswers::default() }
     }
 
     /// `None` if the request was not sent, and should be routed as usual.
@@ -148,10 +152,11 @@ impl Detacher {
             return Err("a detached request and its answer carry no trailers");
         }
         // A route's header that comes out empty would leave the client's own copy in place.
-        if self.target != Target::Application && !detach.mtls && exchange.certificate().is_some() {
+        if self.may_need_tls && !detach.tls && exchange.stream.held().is_some_and(|it| it.is_tls())
+        {
             return Err(
-                "routes cannot see a detached request's client certificate; if none needs \
-                        it, set `detach.mtls`",
+                "routes cannot see a detached request's TLS connection; if none needs it, \
+                        set `detach.tls`",
             );
         }
         let address = || exchange.connection(ConnectionFact::Address).unwrap_or_default();

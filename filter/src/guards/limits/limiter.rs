@@ -4,7 +4,6 @@ use std::{cell::RefCell, ops::RangeInclusive, rc::Rc, time::Duration};
 
 use weir_core::{
     config::Policy,
-    digest::ShortDigest,
     limits::{self, Action, Charge, Charges, Refusals, Ruling, Selection, Verdicts},
     refusal::Refusal,
     tags::Tags,
@@ -114,16 +113,16 @@ impl Limiter {
         Ok(decision)
     }
 
-    /// The refusal that [`Self::charge`] would give, with nothing charged. Otherwise gives the
-    /// tightest counter, and how many such requests it has room for.
+    /// The refusal that [`Self::charge`] would give, with nothing charged. Otherwise gives, for
+    /// each charge, how many such requests it has room for: `u64::MAX` if it would refuse none.
     pub async fn look(
         &self,
         mut selection: Selection<'_>,
         tags: &Tags<'_>,
-    ) -> Result<Option<(ShortDigest, u64)>, Refusal> {
+    ) -> Result<Vec<u64>, Refusal> {
         self.check(&mut selection)?;
         if selection.charges.is_empty() {
-            return Ok(None);
+            return Ok(Vec::new());
         }
         selection.label(tags);
         let mut decision = match self.recall(&selection.charges) {
@@ -133,11 +132,13 @@ impl Limiter {
             None => Box::pin(self.ask(selection.charges, Action::Look)).await?,
         };
         self.conclude(&mut decision, None);
-        let enforced = decision.charges.iter().zip(decision.verdicts).filter(|(it, _)| it.enforced);
-        let rooms = enforced.filter_map(|(charge, verdict)| {
-            Some((charge.key, verdict?.remaining.checked_div(charge.cost.into())?.max(1)))
-        });
-        decision.refusal.map_or(Ok(rooms.min_by_key(|(_, room)| *room)), Err)
+        let room = |(charge, verdict): (&Charge, Option<limits::Verdict>)| {
+            let left = verdict.filter(|_| charge.enforced).map(|verdict| verdict.remaining);
+            left.and_then(|left| left.checked_div(charge.cost.into()))
+                .map_or(u64::MAX, |it| it.max(1))
+        };
+        let rooms = decision.charges.iter().zip(decision.verdicts).map(room).collect();
+        decision.refusal.map_or(Ok(rooms), Err)
     }
 
     /// Refuses a request that an enforced limit cannot count.

@@ -18,6 +18,8 @@ use crate::{
 
 const RETRY_PAUSES: std::ops::RangeInclusive<Duration> =
     Duration::from_millis(20)..=Duration::from_millis(500);
+/// With the default timeout, a question has landed by then.
+const SETTLE_AGAIN_AFTER: Duration = Duration::from_millis(500);
 const SETTLE_QUOTAS_FOR: Duration = Duration::from_secs(120);
 
 /// Where a request may have holds.
@@ -27,6 +29,8 @@ pub struct Place {
     pub is_local: bool,
     /// It was admitted in an outage, so the store is owed what it turns out to cost.
     is_owed: bool,
+    /// A question has had no answer, so a settlement may overtake it.
+    is_under_way: bool,
     /// When the store said that it had placed them.
     placed: Option<Instant>,
 }
@@ -80,7 +84,8 @@ impl Store {
             return Ok(refused);
         }
 
-        place.is_in_store |= !self.outages.is_down(part);
+        place.is_under_way = !self.outages.is_down(part);
+        place.is_in_store |= place.is_under_way;
         let mut ruling = match self.outages.ask(request, part).await {
             Ok(ruling) if ruling.verdicts.len() == charges.len() => ruling,
             Ok(_) => return self.shed(charges, Unanswered::Failed),
@@ -89,7 +94,7 @@ impl Store {
                 return Box::pin(self.fall_back(request, place, counted)).await;
             }
         };
-        place.placed = Some(clock::now());
+        (place.placed, place.is_under_way) = (Some(clock::now()), false);
         // Another worker may have fallen back while this request waited for the store.
         if limits::admits(charges, &ruling.verdicts) && self.is_owed(charges) {
             ruling.lease = 0;
@@ -191,7 +196,12 @@ impl Store {
             {
                 store.owe(&request, &ruling, |charge| place.is_owed && !charge.is_slot());
             }
+            let again = (place.is_under_way && !place.is_owed).then(|| request.clone());
             if place.is_in_store {
+                store.settle_in_store(request, place).await;
+            }
+            if let Some(request) = again {
+                store.runtime.timers.sleep(SETTLE_AGAIN_AFTER).await;
                 store.settle_in_store(request, place).await;
             }
         });

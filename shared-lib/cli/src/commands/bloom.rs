@@ -3,17 +3,20 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
-use indicatif::{ProgressBar, ProgressStyle};
 use serde_json::json;
-use weir::{
-    Name, Postgres,
-    lookups::{Attach, BloomManager, Column, Definition, Ids, not_attached, read_ids},
-};
 use weir_core::lookups::IdKind;
+use weir_native::{
+    Name, Postgres,
+    lookups::{
+        Attach, BloomManager, Column, DEFAULT_FALSE_POSITIVE_RATE, Definition, Ids, not_attached,
+        read_ids,
+    },
+};
 
 use crate::{
-    files::read_text,
+    files::EncodingArg,
     output::{Output, print},
+    progress::Progress,
     stores::{PostgresArgs, RedisArgs, SourceArgs},
 };
 
@@ -38,6 +41,8 @@ pub enum Command {
         /// A file with one id on each line, or `-`.
         #[arg(long)]
         file: Option<PathBuf>,
+        #[command(flatten)]
+        encoding: EncodingArg,
     },
     /// Remove a bloom, with its triggers and its feed.
     Detach(Target),
@@ -57,6 +62,8 @@ pub struct AttachArgs {
     /// A file with one id on each line, or `-`.
     #[arg(long, requires = "id")]
     file: Option<PathBuf>,
+    #[command(flatten)]
+    encoding: EncodingArg,
     /// The type of the ids in the file: integer, uuid or text.
     #[arg(long, value_name = "TYPE", requires = "file")]
     id: Option<IdKind>,
@@ -64,7 +71,7 @@ pub struct AttachArgs {
     #[arg(long, value_name = "TABLE.COLUMN", value_parser = table_column)]
     watch: Vec<Column>,
     /// The most absent ids that may pass, as a share.
-    #[arg(long, value_name = "SHARE", default_value = "1e-7")]
+    #[arg(long, value_name = "SHARE", default_value_t = DEFAULT_FALSE_POSITIVE_RATE)]
     false_positive_rate: f64,
     /// Print the SQL for a DBA to run, and change nothing.
     #[arg(long, conflicts_with = "file")]
@@ -122,10 +129,10 @@ pub async fn run(command: Command, output: Output) -> Result<()> {
             }
             output.table(&all, "No bloom is attached.")
         }
-        Command::Add { target, mut ids, file } => {
+        Command::Add { target, mut ids, file, encoding } => {
             let definition = target.definition().await?;
             ids.extend(
-                file.map(|file| read_id_file(&file, definition.kind))
+                file.map(|file| read_id_file(&file, &encoding, definition.kind))
                     .transpose()?
                     .into_iter()
                     .flatten(),
@@ -143,7 +150,7 @@ pub async fn run(command: Command, output: Output) -> Result<()> {
 async fn attach(args: AttachArgs, output: Output) -> Result<()> {
     let (ids, first_ids) = match (args.table, args.file.zip(args.id)) {
         (Some(table), _) => (Ids::Table(Column { table, column: args.column }), Vec::new()),
-        (_, Some((file, kind))) => (Ids::Set(kind), read_id_file(&file, kind)?),
+        (_, Some((file, kind))) => (Ids::Set(kind), read_id_file(&file, &args.encoding, kind)?),
         (None, None) => bail!("expected --table, or --file with --id"),
     };
     let AttachArgs { namespace, name, watch, false_positive_rate, .. } = args;
@@ -157,21 +164,14 @@ async fn attach(args: AttachArgs, output: Output) -> Result<()> {
 }
 
 async fn rebuild(manager: &BloomManager, output: Output) -> Result<()> {
-    let style =
-        ProgressStyle::with_template("{wide_bar} {human_pos} of about {human_len} ids, {eta}")?;
-    let bar = ProgressBar::new(0).with_style(style);
-    let status = manager
-        .rebuild(&|read, expected| {
-            bar.set_length(expected.max(read));
-            bar.set_position(read);
-        })
-        .await;
-    bar.finish_and_clear();
+    let progress = Progress::of("ids");
+    let status = manager.rebuild(&|read, expected| progress.show(read, expected)).await;
+    drop(progress);
     output.fields(&status?)
 }
 
-fn read_id_file(file: &Path, kind: IdKind) -> Result<Vec<String>> {
-    read_ids(&read_text(file)?, kind).with_context(|| file.display().to_string())
+fn read_id_file(file: &Path, encoding: &EncodingArg, kind: IdKind) -> Result<Vec<String>> {
+    read_ids(&encoding.read(file)?, kind).with_context(|| file.display().to_string())
 }
 
 impl Databases {
@@ -209,7 +209,7 @@ impl Target {
     async fn definition(&self) -> Result<Definition> {
         let named =
             self.stores.definitions().await?.into_iter().find(|found| found.name == self.name);
-        named.with_context(|| not_attached(&self.stores.scope.namespace, &self.name))
+        Ok(named.ok_or_else(|| not_attached(&self.stores.scope.namespace, &self.name))?)
     }
 
     async fn manager(&self) -> Result<BloomManager> {

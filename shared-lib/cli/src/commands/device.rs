@@ -1,20 +1,25 @@
 //! `weir device`.
 
-use std::path::PathBuf;
+use std::{collections::BTreeMap, io::stdout};
 
 use anyhow::{Context, Result};
+use serde::Serialize;
 use serde_json::json;
-use weir::registry::{Change, Registry, read_csv};
 use weir_core::tags::registry::Find;
+use weir_native::registry::{Change, Entry, Registry, write_csv};
 
+use super::import;
 use crate::{
-    files::{pair, read_text},
-    output::Output,
+    files::pair,
+    output::{Output, print_json},
+    progress::Progress,
     stores::DurableScope,
 };
 
 #[derive(clap::Subcommand)]
 pub enum Command {
+    /// List the devices that have all of these tags.
+    List(Selection),
     /// Show a device's tags, clients and presence.
     Show {
         id: String,
@@ -49,24 +54,38 @@ pub enum Command {
         scope: DurableScope,
     },
     /// Register devices from a CSV file with the columns `device`, `client`, and a tag group each.
-    Import {
-        /// Or `-` for standard input.
-        file: PathBuf,
-        #[command(flatten)]
-        scope: DurableScope,
-    },
+    Import(import::Args),
+    /// Print the devices that have all of these tags, as a CSV file that imports again unchanged.
+    Export(Selection),
+}
+
+#[derive(clap::Args)]
+pub struct Selection {
+    /// Default: every device. `GROUP=` picks those with no value in that group.
+    #[arg(value_name = "GROUP=VALUE", value_parser = pair)]
+    tags: Vec<(String, String)>,
+    #[command(flatten)]
+    scope: DurableScope,
+}
+
+/// A device without its presence, which a scan cannot tell.
+#[derive(Serialize)]
+struct Row<'e> {
+    id: &'e str,
+    tags: &'e BTreeMap<String, String>,
+    clients: &'e [String],
 }
 
 pub async fn run(command: Command, output: Output) -> Result<()> {
     match command {
         Command::Show { id, client, scope } => {
-            let registry = registry(scope)?;
+            let registry = scope.registry()?;
             // If this fails, the answer comes from whichever store can give it.
             _ = registry.sync().await;
             show(&registry, if client { Find::Client(id) } else { Find::Device(id) }, output).await
         }
         Command::Set { device, tags, unset, bind, unbind, scope } => {
-            let (registry, mut change) = (registry(scope)?, Change::to(&device)?);
+            let (registry, mut change) = (scope.registry()?, Change::to(&device)?);
             tags.iter().try_for_each(|(group, value)| change.set(group, value))?;
             unset.iter().try_for_each(|group| change.unset(group))?;
             bind.iter().try_for_each(|client| change.bind(client))?;
@@ -75,23 +94,37 @@ pub async fn run(command: Command, output: Output) -> Result<()> {
             show(&registry, Find::Device(device), output).await
         }
         Command::Delete { device, scope } => {
-            registry(scope)?.apply([Change::to(&device)?.delete()]).await?;
+            scope.registry()?.apply([Change::to(&device)?.delete()]).await?;
             output.fields(&json!({ "deleted": device }))
         }
-        Command::Import { file, scope } => {
-            let text = read_text(&file)?;
-            let changes = read_csv(&text).with_context(|| file.display().to_string())?;
-            let imported = registry(scope)?.apply(changes).await;
-            let imported =
-                imported.context("only part of the file is in; it is safe to import again")?;
-            output.fields(&json!({ "imported": imported }))
+        Command::Import(args) => import::run(args, output).await,
+        Command::List(selection) => {
+            output.table(&rows(&selection.find().await?), "There are no such devices.")
         }
+        Command::Export(selection) if output.json => print_json(&rows(&selection.find().await?)),
+        Command::Export(selection) => Ok(write_csv(&selection.find().await?, stdout())?),
     }
 }
 
-fn registry(stores: DurableScope) -> Result<Registry> {
-    let (store, scope) = (stores.store()?, stores.scope);
-    Ok(Registry::new(scope.redis.open()?, scope.namespace).with_store(store))
+fn rows(devices: &[Entry]) -> Vec<Row<'_>> {
+    devices
+        .iter()
+        .map(|it| Row { id: &it.device.id, tags: &it.device.tags, clients: &it.clients })
+        .collect()
+}
+
+impl Selection {
+    async fn find(mut self) -> Result<Vec<Entry>> {
+        self.tags.iter_mut().for_each(|(group, _)| group.make_ascii_lowercase());
+        let has_tags = |entry: &Entry| {
+            let has = |(group, value): &(String, String)| {
+                entry.device.tags.get(group).map_or("", |it| it) == value
+            };
+            self.tags.iter().all(has)
+        };
+        let progress = Progress::of("devices");
+        Ok(self.scope.registry()?.all(has_tags, |read, total| progress.show(read, total)).await?)
+    }
 }
 
 async fn show(registry: &Registry, query: Find, output: Output) -> Result<()> {

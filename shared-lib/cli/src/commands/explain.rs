@@ -129,7 +129,8 @@ pub fn run(args: &Args, output: Output) -> Result<()> {
 
     tags.add_fallback_address(&config, &sample);
 
-    let shown = |name: &weir::Name| (name.to_string(), tags.get(name).map(|tag| tag.label().value));
+    let shown =
+        |name: &weir_native::Name| (name.to_string(), tags.get(name).map(|tag| tag.label().value));
     let shown = BTreeMap::from_iter(config.tags.keys().map(shown));
     if let Some(demand) = demand {
         let limits =

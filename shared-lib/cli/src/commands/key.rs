@@ -1,25 +1,14 @@
 //! `weir key`.
 
-use std::{
-    path::PathBuf,
-    time::{Duration, SystemTime},
-};
+use std::path::PathBuf;
 
-use anyhow::{Context, Result};
-use serde_json::{Value, json};
-use weir::{
-    Name,
-    idempotency::{Entry, Idempotency, Resolution},
-};
-use weir_core::{
-    digest::Digest,
-    http::{Answer, Headers},
-    idempotency::State,
-};
+use anyhow::Result;
+use serde_json::json;
 
 use crate::{
-    files::read_text,
-    output::{Output, format_time},
+    files::{pair, read_text},
+    keys::{KeyState, Keys, Known},
+    output::Output,
     stores::{LedgerArgs, Scope},
 };
 
@@ -27,24 +16,20 @@ use crate::{
 pub enum Command {
     /// List the newest keys in the Postgres ledger.
     List {
-        #[arg(long, value_parser = ["running", "unknown", "done"])]
-        state: Option<String>,
+        #[arg(long)]
+        state: Option<KeyState>,
         #[arg(long, default_value_t = 50)]
         count: u32,
         #[command(flatten)]
         stores: Stores,
     },
-    /// Show one key, from either store.
-    Show {
-        /// As in a refusal's `key`, or in `weir key list`.
-        key: Digest,
-        #[command(flatten)]
-        stores: Stores,
-    },
+    /// Show one key, from either store, with the status of its stored answer.
+    Show(Target),
     /// Decide a key whose outcome is unknown, once you have looked in the application.
     #[command(group = clap::ArgGroup::new("finding").required(true))]
     Resolve {
-        key: Digest,
+        #[command(flatten)]
+        target: Target,
         /// The request did not run, so let its next retry run.
         #[arg(long, group = "finding")]
         not_run: bool,
@@ -52,14 +37,31 @@ pub enum Command {
         #[arg(long, group = "finding")]
         ran: bool,
         /// The status of the answer to replay.
-        #[arg(long, conflicts_with = "not_run", value_parser = clap::value_parser!(u16).range(200..600))]
+        #[arg(long, conflicts_with_all = ["not_run", "consumer"], value_parser = clap::value_parser!(u16).range(200..600))]
         status: Option<u16>,
         /// A file with the JSON body of that answer.
         #[arg(long, value_name = "FILE", requires = "status")]
         body: Option<PathBuf>,
-        #[command(flatten)]
-        stores: Stores,
     },
+    /// Drop a finished key and its stored answer, so that a request with that key runs again.
+    Forget(Target),
+}
+
+#[derive(clap::Args)]
+pub struct Target {
+    /// As in a refusal's `key` or in `weir key list`. With tags, the client's Idempotency-Key.
+    key: String,
+    /// Who sent that Idempotency-Key: each of the rule's `caller` tags.
+    #[arg(value_name = "TAG=VALUE", value_parser = pair)]
+    caller: Vec<(String, String)>,
+    /// The issuer of the tags that come from a JWT.
+    #[arg(long, requires = "caller")]
+    issuer: Option<String>,
+    /// KEY is the id of one of this consumer's messages.
+    #[arg(long, value_name = "NAME")]
+    consumer: Option<String>,
+    #[command(flatten)]
+    stores: Stores,
 }
 
 #[derive(clap::Args)]
@@ -71,56 +73,40 @@ pub struct Stores {
 }
 
 impl Stores {
-    fn open(self) -> Result<(Idempotency, Name)> {
-        Ok((self.ledger.open(self.scope.redis.open()?)?, self.scope.namespace))
+    fn open(self) -> Result<Keys> {
+        Ok(Keys {
+            stores: self.ledger.open(self.scope.redis.open()?)?,
+            namespace: self.scope.namespace,
+        })
+    }
+}
+
+impl Target {
+    fn open(self) -> Result<(Keys, Known)> {
+        let Self { key: text, caller, issuer, consumer, stores } = self;
+        Ok((stores.open()?, Known { text, caller: caller.into_iter().collect(), issuer, consumer }))
     }
 }
 
 pub async fn run(command: Command, output: Output) -> Result<()> {
     match command {
         Command::List { state, count, stores } => {
-            let (keys, namespace) = stores.open()?;
-            let entries = keys.list(&namespace, state.as_deref(), count).await?;
-            let rows = entries.iter().map(|entry| describe(&keys, &namespace, entry));
-            output.table(&rows.collect::<Vec<_>>(), "There are no such keys.")
+            output.table(&stores.open()?.list(state, count).await?, "There are no such keys.")
         }
-        Command::Show { key, stores } => {
-            let (keys, namespace) = stores.open()?;
-            let entry = keys.find(&namespace, key).await?.context("there is no such key")?;
-            let mut fields = describe(&keys, &namespace, &entry);
-            let expires = SystemTime::now() + Duration::from_micros(entry.record.expires_in);
-            fields["expires"] = format_time(expires).into();
-            fields["store"] = json!(entry.store);
-            fields["fingerprint"] = entry.record.fingerprint.to_string().into();
-            fields["recovery"] = entry.recovery.into();
-            fields["replayable"] = matches!(entry.record.state, State::Done(Some(_))).into();
-            output.fields(&fields)
+        Command::Show(target) => {
+            let (keys, known) = target.open()?;
+            output.fields(&keys.show(&known).await?)
         }
-        Command::Resolve { key, ran, status, body, stores, .. } => {
-            let body = body.as_deref().map(read_text).transpose()?.map(String::into_bytes);
-            let headers =
-                Headers::from_iter(body.iter().map(|_| ("content-type", "application/json")));
-            let answer = status
-                .map(|status| Answer::new(status, headers, body.unwrap_or_default()).encode());
-            let (keys, namespace) = stores.open()?;
-            keys.resolve(
-                &namespace,
-                key,
-                if ran { Resolution::Ran(answer) } else { Resolution::DidNotRun },
-            )
-            .await?;
+        Command::Resolve { target, ran, status, body, .. } => {
+            let ((keys, known), body) =
+                (target.open()?, body.as_deref().map(read_text).transpose()?);
+            keys.resolve(&known, ran, status.map(|status| (status, body))).await?;
             output.fields(&json!({ "resolved": if ran { "ran" } else { "not run" } }))
         }
+        Command::Forget(target) => {
+            let (keys, known) = target.open()?;
+            keys.forget(&known).await?;
+            output.fields(&json!({ "forgotten": known.text }))
+        }
     }
-}
-
-fn describe(keys: &Idempotency, namespace: &Name, entry: &Entry) -> Value {
-    let state = match entry.record.state {
-        State::Running => "running",
-        State::Unknown => "unknown",
-        State::Done(_) => "done",
-    };
-    let note = keys.note(namespace, entry);
-    let note = note.as_deref().unwrap_or("(sealed; give its --answer-key to read it)");
-    json!({ "key": entry.key.to_string(), "state": state, "claimed": format_time(entry.claimed), "request": note })
 }

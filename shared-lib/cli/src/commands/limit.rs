@@ -2,8 +2,8 @@
 
 use anyhow::Result;
 use serde_json::json;
-use weir::limits::{self, Operator};
 use weir_core::config::Span;
+use weir_native::limits::{self, Operator};
 
 use super::usage;
 use crate::{

@@ -8,12 +8,14 @@ use std::{
 
 use anyhow::{Context, Result, ensure};
 use serde_json::json;
-use weir::limits::{KnownLimit, Operator, PeriodUsage};
 use weir_core::{limits::Algorithm, time::micros};
+use weir_native::{
+    limits::{KnownLimit, Operator, PeriodUsage},
+    spreadsheet,
+};
 
 use crate::{
     output::{Output, format_epoch},
-    spreadsheet,
     stores::DurableScope,
 };
 

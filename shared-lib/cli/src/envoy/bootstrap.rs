@@ -34,3 +34,9 @@ pub struct InternalListener {}
 impl Message for InternalListener {
     const NAME: &str = "envoy.extensions.bootstrap.internal_listener.v3.InternalListener";
 }
+
+impl InternalListener {
+    pub fn extension() -> Extension {
+        Extension::new("envoy.bootstrap.internal_listener", Self {})
+    }
+}

@@ -136,11 +136,23 @@ impl Message for HttpProtocolOptions {
 #[skip_serializing_none]
 #[derive(Serialize)]
 pub struct HttpVersions {
-    http_protocol_options: Empty,
+    http_protocol_options: Http1Options,
     http2_protocol_options: Option<Empty>,
 }
 
+#[skip_serializing_none]
+#[derive(Serialize)]
+struct Http1Options {
+    enable_trailers: Option<bool>,
+}
+
 impl HttpVersions {
-    pub const HTTP1: Self = Self { http_protocol_options: Empty {}, http2_protocol_options: None };
+    pub const HTTP1: Self = Self {
+        http_protocol_options: Http1Options { enable_trailers: None },
+        http2_protocol_options: None,
+    };
+    /// Envoy would otherwise drop those of an HTTP/2 client.
+    pub const HTTP1_WITH_TRAILERS: Self =
+        Self { http_protocol_options: Http1Options { enable_trailers: Some(true) }, ..Self::HTTP1 };
     pub const BOTH: Self = Self { http2_protocol_options: Some(Empty {}), ..Self::HTTP1 };
 }

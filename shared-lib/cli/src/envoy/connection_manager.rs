@@ -24,7 +24,7 @@ pub struct ConnectionManager {
     #[serde(flatten, skip_deserializing)]
     pub headers: HeaderHandling,
     pub stream_idle_timeout: Option<Seconds>,
-    #[serde(skip_deserializing)]
+    pub http2_protocol_options: Option<Http2Options>,
     pub upgrade_configs: Option<Vec<UpgradeConfig>>,
     pub route_config: Option<WithJson<RouteConfiguration>>,
     pub rds: Option<Rds>,
@@ -86,7 +86,18 @@ pub struct CommonHttpOptions {
     pub max_headers_count: Option<u32>,
 }
 
-#[derive(Serialize)]
+#[skip_serializing_none]
+#[derive(Serialize, Deserialize)]
+pub struct Http2Options {
+    /// It is also how much of a stream's body Envoy buffers.
+    pub initial_stream_window_size: Option<usize>,
+}
+
+#[derive(Default, Serialize, Deserialize)]
+#[serde(default)]
 pub struct UpgradeConfig {
-    pub upgrade_type: &'static str,
+    pub upgrade_type: String,
+    /// If there are any, they take the place of the manager's.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub filters: Vec<HttpFilter>,
 }

@@ -24,8 +24,29 @@ impl Serialize for Seconds {
 
 impl<'de> Deserialize<'de> for Seconds {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        let text = String::deserialize(deserializer)?;
+        #[derive(Deserialize)]
+        #[serde(untagged)]
+        enum Written {
+            Text(String),
+            /// Envoy takes this too.
+            Fields {
+                #[serde(default)]
+                seconds: f64,
+                #[serde(default)]
+                nanos: f64,
+            },
+        }
+        let text = match Written::deserialize(deserializer)? {
+            Written::Text(text) => text,
+            Written::Fields { seconds, nanos } => return Ok(Self(seconds + nanos / 1e9)),
+        };
         let seconds = text.strip_suffix('s').and_then(|number| number.parse().ok());
         seconds.map(Self).ok_or_else(|| Error::custom(format!("expected seconds, found {text:?}")))
+    }
+}
+
+impl From<Seconds> for std::time::Duration {
+    fn from(Seconds(seconds): Seconds) -> Self {
+        Self::from_secs_f64(seconds)
     }
 }

@@ -120,6 +120,18 @@ impl Message for Rbac {
 #[serde(default)]
 pub struct JwtAuthentication {
     pub providers: BTreeMap<String, JwtProvider>,
+    rules: Vec<IgnoredAny>,
+    requirement_map: BTreeMap<String, IgnoredAny>,
+    filter_state_rules: Option<IgnoredAny>,
+}
+
+impl JwtAuthentication {
+    /// With none, it verifies no token.
+    pub fn has_requirements(&self) -> bool {
+        !self.rules.is_empty()
+            || !self.requirement_map.is_empty()
+            || self.filter_state_rules.is_some()
+    }
 }
 
 impl Message for JwtAuthentication {

@@ -14,15 +14,16 @@ use super::{
 #[derive(Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Listener {
+    #[serde(skip_serializing_if = "String::is_empty")]
     pub name: String,
     pub address: Option<Address>,
     #[serde(skip_deserializing)]
     pub traffic_direction: Option<TrafficDirection>,
     #[serde(skip_deserializing)]
     pub internal_listener: Option<Empty>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
     pub filter_chains: Vec<FilterChain>,
     pub default_filter_chain: Option<FilterChain>,
-    #[serde(skip_deserializing)]
     pub per_connection_buffer_limit_bytes: Option<usize>,
 }
 

@@ -1,7 +1,7 @@
-//! The part of Envoy's API that `weir render` writes and `weir doctor` reads, in protobuf's JSON
+//! The part of Envoy's API that `weir render` writes and the checks read, in protobuf's JSON
 //! form. Fields have Envoy's names, and are written in the order that they are declared.
 //!
-//! Doctor must accept any running Envoy. So unknown fields are ignored, absent ones take their
+//! The checks must accept any Envoy. So unknown fields are ignored, absent ones take their
 //! default, and those that only `render` needs are `skip_deserializing`.
 
 pub mod address;
@@ -12,6 +12,7 @@ pub mod cluster;
 pub mod connection_manager;
 pub mod discovery;
 pub mod duration;
+pub mod file;
 pub mod health_check;
 pub mod http_filters;
 pub mod listener;

@@ -1,6 +1,7 @@
 //! Routes.
 
 use serde::{Deserialize, Serialize};
+use serde_json::Value;
 use serde_with::skip_serializing_none;
 
 use super::duration::Seconds;
@@ -29,8 +30,6 @@ pub struct Route {
     pub r#match: RouteMatch,
     /// `None` if the route does not forward, as with a redirect.
     pub route: Option<RouteAction>,
-    #[serde(skip_deserializing)]
-    pub request_body_buffer_limit: Option<usize>,
 }
 
 #[skip_serializing_none]
@@ -38,6 +37,8 @@ pub struct Route {
 pub struct RouteMatch {
     pub prefix: Option<String>,
     pub path: Option<String>,
+    #[serde(skip_deserializing)]
+    pub headers: Option<Value>,
 }
 
 #[skip_serializing_none]

@@ -3,6 +3,7 @@
 
 use std::collections::BTreeSet;
 
+use serde_json::Value;
 use weir_core::{
     config::Policy,
     idempotency::{OUTCOME_HEADER, carried},
@@ -11,25 +12,18 @@ use weir_core::{
 use super::parts;
 use crate::envoy::{
     address::{Address, BindConfig, CidrRange, ExtraSourceAddress, SocketAddress},
-    any::{Empty, Extension},
-    cluster::{
-        Cluster, Discovery, HttpProtocolOptions, HttpVersions, LbPolicy, OriginalDstLbConfig,
-    },
+    any::{Empty, Extension, to_json},
+    cluster::{Cluster, Discovery, HttpProtocolOptions, LbPolicy, OriginalDstLbConfig},
     connection_manager::{
         CommonHttpOptions, ConnectionManager, CustomHeaderConfig, ForwardClientCertDetails,
         HeaderHandling, InternalAddressConfig, ServerHeaderTransformation,
     },
-    discovery::Rds,
     duration::Seconds,
     http_filters::{DataSource, HttpFilter, Lua, Mutation, UpstreamCodec},
     listener::Listener,
-    route::RouteConfiguration,
 };
 
-pub enum Routes {
-    Inline(RouteConfiguration),
-    Discovered(Rds),
-}
+pub const STAT_PREFIX: &str = "weir_detached";
 
 /// Each `detach.cluster`, once.
 pub fn cluster_names(config: &Policy) -> BTreeSet<&str> {
@@ -40,8 +34,9 @@ pub fn cluster_names(config: &Policy) -> BTreeSet<&str> {
         .collect()
 }
 
-/// The listener that takes detached requests through the same routes as all others.
-pub fn listener(name: &str, routes: Routes) -> Listener {
+/// The listener that takes detached requests through the same routes as all others. `routing` has the
+/// connection manager's field for those, and `router` is its last filter.
+pub fn listener(name: &str, routing: &Value, router: &Value) -> Value {
     let mutations = vec![
         // The callout's own router has used up the filter's `x-envoy-max-retries`.
         Mutation::set("x-envoy-max-retries", "0"),
@@ -54,23 +49,27 @@ pub fn listener(name: &str, routes: Routes) -> Listener {
             include_str!("bound.lua")
         )),
     };
-    let mut manager = ConnectionManager {
-        stat_prefix: Some("weir_detached".into()),
+    let manager = ConnectionManager {
+        stat_prefix: Some(STAT_PREFIX.into()),
         headers: unchanged_headers(),
         // `detach.timeout` ends the wait.
         stream_idle_timeout: Some(Seconds::ZERO),
         http_filters: vec![
             header_filter(mutations, &parts::outcome_format("%DYNAMIC_METADATA(weir:redirected)%")),
             HttpFilter::new("weir-restore", restore),
-            HttpFilter::router(),
         ],
         ..Default::default()
     };
-    match routes {
-        Routes::Inline(routes) => manager.route_config = Some(routes.into()),
-        Routes::Discovered(rds) => manager.rds = Some(rds),
-    }
-    Listener { internal_listener: Some(Empty {}), ..Listener::http(name, manager) }
+    let mut listener =
+        to_json(&Listener { internal_listener: Some(Empty {}), ..Listener::http(name, manager) });
+    let manager = &mut listener["filter_chains"][0]["filters"][0]["typed_config"];
+    manager["http_filters"].as_array_mut().expect("it has two").push(router.clone());
+    routing
+        .as_object()
+        .into_iter()
+        .flatten()
+        .for_each(|(field, value)| manager[field] = value.clone());
+    listener
 }
 
 /// The request has been through one connection manager already, so the second must not alter it.
@@ -96,25 +95,20 @@ fn unchanged_headers() -> HeaderHandling {
 
 /// The cluster that leads to [`listener`]. It speaks HTTP/1.1, which every application does.
 pub fn listener_cluster(name: &str) -> Cluster {
-    let options = HttpProtocolOptions {
-        explicit_http_config: Some(HttpVersions::HTTP1),
-        ..Default::default()
-    };
     // The listener closes an idle connection after an hour, which is a cluster's default too.
-    parts::cluster(name, vec![Address::internal(name)], Seconds(60.0), options)
+    parts::cluster(name, vec![Address::internal(name)], Seconds(60.0), parts::http1())
 }
 
 /// Istio's inbound cluster connects to where the client's connection was headed. A callout has no
 /// such connection, so this one reads the address from a header, which the filter always writes.
 pub fn sidecar_cluster(name: &str) -> Cluster {
     let options = HttpProtocolOptions {
-        explicit_http_config: Some(HttpVersions::HTTP1),
         http_filters: Some(vec![
             // Only the application's own answers pass an upstream filter, and a callout is tried once.
             header_filter(Vec::new(), "1 via_upstream"),
             HttpFilter::new("envoy.filters.http.upstream_codec", UpstreamCodec {}),
         ]),
-        ..Default::default()
+        ..parts::http1()
     };
     Cluster {
         discovery: Some(Discovery::OriginalDst {

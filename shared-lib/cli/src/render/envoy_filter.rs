@@ -24,11 +24,30 @@ pub struct EnvoyFilter {
     spec: Spec,
 }
 
+pub enum Target<'t> {
+    /// With none, every pod of the namespace but its waypoints.
+    Labels(&'t [(String, String)]),
+    /// A waypoint is a Gateway API gateway too, and takes no selector.
+    Gateway(&'t str),
+}
+
 impl EnvoyFilter {
-    pub fn new(metadata: Metadata, labels: &[(String, String)], patches: Vec<ConfigPatch>) -> Self {
-        let workload_selector = (!labels.is_empty())
-            .then(|| WorkloadSelector { labels: labels.iter().cloned().collect() });
-        let spec = Spec { workload_selector, config_patches: patches };
+    pub fn new(metadata: Metadata, target: Target, config_patches: Vec<ConfigPatch>) -> Self {
+        let mut spec = Spec { workload_selector: None, target_refs: None, config_patches };
+        match target {
+            Target::Labels([]) => {}
+            Target::Labels(labels) => {
+                spec.workload_selector =
+                    Some(WorkloadSelector { labels: labels.iter().cloned().collect() });
+            }
+            Target::Gateway(name) => {
+                spec.target_refs = Some([TargetRef {
+                    group: "gateway.networking.k8s.io",
+                    kind: "Gateway",
+                    name: name.into(),
+                }]);
+            }
+        }
         Self { api_version: "networking.istio.io/v1alpha3", kind: "EnvoyFilter", metadata, spec }
     }
 }
@@ -52,7 +71,15 @@ impl Metadata {
 #[serde(rename_all = "camelCase")]
 struct Spec {
     workload_selector: Option<WorkloadSelector>,
+    target_refs: Option<[TargetRef; 1]>,
     config_patches: Vec<ConfigPatch>,
+}
+
+#[derive(Serialize)]
+struct TargetRef {
+    group: &'static str,
+    kind: &'static str,
+    name: String,
 }
 
 #[derive(Serialize)]
@@ -111,6 +138,10 @@ pub trait PatchValue: Serialize {
     const APPLY_TO: &str;
 }
 
+/// A listener with parts that have no type here.
+#[derive(Serialize)]
+pub struct ListenerJson(pub Value);
+
 macro_rules! patch_values {
     ($($value:ty => $apply_to:literal),* $(,)?) => {$(
         impl PatchValue for $value {
@@ -124,6 +155,7 @@ patch_values! {
     Extension => "EXTENSION_CONFIG",
     HttpFilter => "HTTP_FILTER",
     Listener => "LISTENER",
+    ListenerJson => "LISTENER",
     NetworkFilter => "NETWORK_FILTER",
     Route => "HTTP_ROUTE",
 }
@@ -168,40 +200,47 @@ pub enum Context {
 }
 
 #[skip_serializing_none]
-#[derive(Serialize)]
+#[derive(Default, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct ListenerMatch {
-    port_number: Option<u16>,
-    filter_chain: FilterChainMatch,
+    pub name: Option<&'static str>,
+    pub port_number: Option<u16>,
+    pub filter_chain: Option<FilterChainMatch>,
 }
 
 impl ListenerMatch {
-    pub fn connection_managers(port: Option<u16>, sni: Option<String>) -> Self {
-        Self::at_network_filter(CONNECTION_MANAGER, port, sni)
+    pub fn at_network_filter(mut self, name: &'static str) -> Self {
+        self.filter_chain.get_or_insert_default().filter =
+            Some(FilterMatch { name, sub_filter: None });
+        self
     }
 
-    pub fn at_network_filter(name: &'static str, port: Option<u16>, sni: Option<String>) -> Self {
-        let filter = FilterMatch { name, sub_filter: None };
-        Self { port_number: port, filter_chain: FilterChainMatch { sni, filter } }
+    pub fn at_connection_manager(self) -> Self {
+        self.at_network_filter(CONNECTION_MANAGER)
     }
 
     pub fn at_http_filter(mut self, name: &str) -> Self {
-        self.filter_chain.filter.sub_filter = Some(NameMatch { name: name.into() });
+        let sub_filter = Some(NameMatch { name: name.into() });
+        self.filter_chain.get_or_insert_default().filter =
+            Some(FilterMatch { name: CONNECTION_MANAGER, sub_filter });
         self
     }
 }
 
 #[skip_serializing_none]
-#[derive(Serialize)]
-struct FilterChainMatch {
-    sni: Option<String>,
-    filter: FilterMatch,
+#[derive(Default, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct FilterChainMatch {
+    pub name: Option<String>,
+    pub sni: Option<String>,
+    pub destination_port: Option<u16>,
+    pub filter: Option<FilterMatch>,
 }
 
 #[skip_serializing_none]
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
-struct FilterMatch {
+pub struct FilterMatch {
     name: &'static str,
     sub_filter: Option<NameMatch>,
 }

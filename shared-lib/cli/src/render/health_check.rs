@@ -5,14 +5,12 @@ use super::{
     envoy_filter::{ConfigPatch, Context, EnvoyFilter, Metadata, Operation},
     host_port::HostPort,
     parts,
+    proxies::Proxies,
 };
-use crate::{
-    envoy::{
-        cluster::Cluster,
-        duration::Seconds,
-        health_check::{Codec, CommonLbConfig, HealthCheck, HttpHealthCheck, Percent},
-    },
-    files::pair,
+use crate::envoy::{
+    cluster::Cluster,
+    duration::Seconds,
+    health_check::{Codec, CommonLbConfig, HealthCheck, HttpHealthCheck, Percent},
 };
 
 /// Together they bound how long a frozen replica is still used.
@@ -21,12 +19,12 @@ const TIMEOUT: Seconds = Seconds(0.3);
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// The Kubernetes namespace of the guarded pods, be they workloads or gateways.
+    /// The Kubernetes namespace of the guarded pods, be they workloads or gateways. With no further
+    /// choice, the check is for all of them but waypoints.
     #[arg(long, short, value_name = "NAME")]
     namespace: String,
-    /// A label that all of them have. May be repeated. Default: every pod of the namespace.
-    #[arg(long, short = 'l', value_name = "LABEL=VALUE", value_parser = pair)]
-    selector: Vec<(String, String)>,
+    #[command(flatten)]
+    proxies: Proxies,
     /// The Kubernetes service of `weir serve`, by its full name.
     #[arg(long, value_name = "HOST:PORT", default_value = parts::ISTIO_SERVICE)]
     service: HostPort,
@@ -63,10 +61,12 @@ pub fn add_to(cluster: Cluster, codec: Codec) -> Cluster {
 /// this is no part of `weir render istio`, of which one proxy may have several. Its name is fixed,
 /// and it stays in its namespace even if that is the mesh's root, so no proxy gets it twice.
 pub fn for_istio(args: &Args) -> EnvoyFilter {
-    let name = format!("{}-{}-health-check", args.service.host, args.service.port);
+    let waypoint =
+        args.proxies.waypoint.as_ref().map(|name| ["-", name].concat()).unwrap_or_default();
+    let name = format!("{}-{}-health-check{waypoint}", args.service.host, args.service.port);
     let check = add_to(Cluster::default(), Codec::Http2);
     let patch = ConfigPatch::new(Context::Any, Operation::Merge, check)
         .in_cluster(args.service.istio_cluster())
         .in_namespace(&args.namespace);
-    EnvoyFilter::new(Metadata::new(&name, &args.namespace), &args.selector, vec![patch])
+    EnvoyFilter::new(Metadata::new(&name, &args.namespace), args.proxies.target(), vec![patch])
 }

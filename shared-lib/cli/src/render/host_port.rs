@@ -2,7 +2,10 @@
 
 use std::{net::IpAddr, str::FromStr};
 
-use crate::envoy::address::Address;
+use crate::envoy::{
+    address::Address,
+    cluster::{Cluster, Discovery, DnsLookupFamily},
+};
 
 #[derive(Clone)]
 pub struct HostPort {
@@ -27,6 +30,13 @@ impl HostPort {
     pub fn istio_cluster(&self) -> String {
         format!("outbound|{}||{}", self.port, self.host)
     }
+}
+
+/// The cluster that `make` gives for these hosts, which looks their names up if they have any.
+pub fn cluster_of(hosts: &[HostPort], make: impl FnOnce(Vec<Address>) -> Cluster) -> Cluster {
+    let dns = Discovery::StrictDns { dns_lookup_family: DnsLookupFamily::V4Preferred };
+    let discovery = hosts.iter().any(HostPort::is_name).then_some(dns);
+    Cluster { discovery, ..make(hosts.iter().map(HostPort::address).collect()) }
 }
 
 impl FromStr for HostPort {

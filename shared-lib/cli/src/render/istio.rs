@@ -2,35 +2,35 @@
 //!
 //! It takes an EnvoyFilter, because a WasmPlugin cannot set `allow_on_headers_stop_iteration`.
 
-use std::{path::PathBuf, time::Duration};
+use std::path::PathBuf;
 
 use anyhow::{Result, bail, ensure};
-use serde_json::Value;
+use serde_json::json;
 use weir_core::{
     config::{Policy, Protocol, Span},
     idempotency::carried,
 };
 
 use super::{
-    detach::{self, Routes},
-    envoy_filter::{
-        ConfigPatch, Context, EnvoyFilter, ListenerMatch, Metadata, Operation, PatchValue,
-    },
+    detach,
+    envoy_filter::{ConfigPatch, EnvoyFilter, ListenerJson, Metadata, Operation, PatchValue},
     host_port::HostPort,
     parts,
+    placement::{Placement, Role},
 };
 use crate::{
+    checks::buffer,
     envoy::{
-        any::type_url,
-        connection_manager::ConnectionManager,
+        any::{to_json, type_url},
+        connection_manager::{ConnectionManager, Http2Options},
         discovery::{ApiVersion, ConfigSource, ExtensionConfigSource, Rds},
         duration::Seconds,
         http_filters::{DataSource, HttpFilter, ROUTER, Rbac},
-        listener::NetworkFilter,
+        listener::{Listener, NetworkFilter},
         network_filters::{NetworkRbac, TCP_PROXY},
         wasm::{AsyncDataSource, HttpUri, NetworkWasm, Wasm},
     },
-    files::{pair, read_config},
+    files::read_config,
 };
 
 #[derive(clap::Args)]
@@ -40,15 +40,14 @@ pub struct Args {
     /// Where the proxy gets weir.wasm: an oci://, https:// or http:// URL, or a path in its container.
     #[arg(long, value_name = "URL")]
     module: String,
-    /// The SHA-256 of weir.wasm; for an oci:// URL, the digest of the image.
+    /// The SHA-256 of weir.wasm; for an oci:// URL, the digest of its linux/amd64 manifest.
     #[arg(long, value_name = "HEX", value_parser = sha256)]
     sha256: Option<String>,
     /// The Kubernetes namespace of the pods.
     #[arg(long, short, value_name = "NAME")]
     namespace: String,
-    /// A label of the pods. May be repeated.
-    #[arg(long, short = 'l', value_name = "LABEL=VALUE", value_parser = pair, required = true)]
-    selector: Vec<(String, String)>,
+    #[command(flatten)]
+    placement: Placement,
     /// The EnvoyFilter's name. Default: `weir-` and the filter JSON's namespace, with `-mqtt` for MQTT.
     #[arg(long)]
     name: Option<String>,
@@ -56,19 +55,6 @@ pub struct Args {
     #[arg(long, value_name = "HOST:PORT")]
     #[arg(default_value = parts::ISTIO_SERVICE)]
     service: HostPort,
-    /// Guard only this port, as the pod listens on it.
-    #[arg(long)]
-    port: Option<u16>,
-    /// The pods are an ingress gateway, not a workload with sidecars.
-    #[arg(long, requires = "port")]
-    gateway: bool,
-    /// Guard only the gateway's TLS server for this host. HTTPS needs --routes too.
-    #[arg(long, value_name = "HOST", requires = "gateway")]
-    sni: Option<String>,
-    /// The name of the gateway's routes for this port, as `istioctl proxy-config routes` lists
-    /// it. Default: `http.PORT`.
-    #[arg(long, value_name = "NAME", requires = "gateway")]
-    routes: Option<String>,
     /// Run before authentication and authorisation, which suits only limits by address or header.
     #[arg(long)]
     before_authn: bool,
@@ -77,9 +63,6 @@ pub struct Args {
     #[arg(long, value_name = "TIME")]
     idle_timeout: Option<Span>,
 }
-
-/// As long as Istio keeps an idle TCP connection.
-const IDLE_TIMEOUT: Duration = Duration::from_secs(3600);
 
 fn sha256(text: &str) -> Result<String, &'static str> {
     let digest = hex::decode(text.trim_start_matches("sha256:")).ok();
@@ -92,44 +75,49 @@ pub fn render(args: &Args) -> Result<EnvoyFilter> {
         ensure_no_authn_needed(&config)?;
     }
     let is_mqtt = config.protocol == Protocol::Mqtt;
-    ensure!(
-        !is_mqtt || args.port.is_some(),
-        "expected --port, since other TCP ports carry no MQTT"
-    );
+    args.placement.check(&config)?;
     ensure!(!is_mqtt || !args.before_authn, "--before-authn: expected a filter JSON for HTTP");
-    ensure!(is_mqtt || args.sni.is_none() || args.routes.is_some(), "expected --routes with --sni");
     let suffix = if is_mqtt { "-mqtt" } else { "" };
     let default_name =
         || format!("weir-{}{suffix}", config.namespace.to_lowercase().replace('_', "-"));
     let name = args.name.clone().unwrap_or_else(default_name);
     let service = args.service.istio_cluster();
     let detached = format!("{name}-detached");
-    let json = with_clusters(&json, &service, &detached)?;
+    let json = parts::with_clusters(&json, Some(&service), |_| detached.clone())?;
 
-    let target = if args.gateway { carried::TARGET_LISTENER } else { carried::TARGET_APPLICATION };
-    let weir = parts::weir_filter(&name, &config, &json, args.code()?, target);
+    let role = args.placement.role();
+    let target =
+        if role == Role::Gateway { carried::TARGET_LISTENER } else { carried::TARGET_APPLICATION };
+    let weir = parts::weir_filter(&name, &name, &config, &json, args.code()?, target);
     // The agent downloads a module only for a filter that is delivered this way.
     let mut patches = vec![args.patch(Operation::Add, weir)];
     if is_mqtt {
         patches.push(args.insert_network_filter(&name));
     } else {
-        patches.extend([args.insert_filter(&name), args.end_idle_streams(&config)]);
+        patches.extend([args.insert_filter(&name), args.prepare_managers(&config)]);
     }
     if !detach::cluster_names(&config).is_empty() {
         patches.extend(args.detach(&detached));
     }
     if config.grpc_replay {
         let patch = args.patch(Operation::InsertFirst, parts::mirror_route(&service));
-        patches.push(patch.in_routes(args.gateway_routes()));
+        patches.push(patch.in_routes(args.placement.gateway_routes()));
+    }
+    patches.extend(args.raise_buffer(&config));
+    let mut detaching = config.idempotency.iter().flat_map(|rule| &rule.detach);
+    if args.placement.is_https(&config) && detaching.any(|detach| !detach.tls) {
+        eprintln!(
+            "warning: requests over TLS are routed, not detached; if no route uses a fact of their connection, set `detach.tls`"
+        );
     }
 
     let mut metadata = Metadata::new(&name, &args.namespace);
-    if args.gateway && config.service.is_some() {
-        // A gateway may be sent only the clusters that its routes name.
+    if role != Role::Sidecar && config.service.is_some() {
+        // A gateway or a waypoint may be sent only the clusters that its routes name.
         let host = args.service.host.clone();
         metadata.annotations.insert("envoyfilter.istio.io/referenced-services", host);
     }
-    Ok(EnvoyFilter::new(metadata, &args.selector, patches))
+    Ok(EnvoyFilter::new(metadata, args.placement.proxies.target(), patches))
 }
 
 fn ensure_no_authn_needed(config: &Policy) -> Result<()> {
@@ -142,18 +130,6 @@ fn ensure_no_authn_needed(config: &Policy) -> Result<()> {
         Some((name, _)) => bail!("--before-authn: the tag `{name}` needs a verified JWT"),
         None => Ok(()),
     }
-}
-
-fn with_clusters(json: &str, service: &str, detached: &str) -> Result<String> {
-    let mut json: Value = serde_json::from_str(json)?;
-    if let Some(cluster) = json.pointer_mut("/service/cluster") {
-        *cluster = service.into();
-    }
-    let rules = json.get_mut("idempotency").and_then(Value::as_array_mut).into_iter().flatten();
-    for cluster in rules.filter_map(|rule| rule.pointer_mut("/detach/cluster")) {
-        *cluster = detached.into();
-    }
-    Ok(format!("{json:#}\n"))
 }
 
 impl Args {
@@ -172,8 +148,7 @@ impl Args {
     }
 
     fn patch(&self, operation: Operation, value: impl PatchValue) -> ConfigPatch {
-        let context = if self.gateway { Context::Gateway } else { Context::SidecarInbound };
-        ConfigPatch::new(context, operation, value)
+        ConfigPatch::new(self.placement.context(), operation, value)
     }
 
     /// Unlike plain Envoy, Istio needs no `weir-route` filter: its `fault` and `cors` filters ask
@@ -181,46 +156,68 @@ impl Args {
     fn insert_filter(&self, name: &str) -> ConfigPatch {
         let filter = discovered(name, [type_url::<Wasm>(), type_url::<Rbac>()]);
         // Not relative to `jwt_authn` or `rbac`: with no policy they are absent, and so would Weir be.
+        let chains = self.placement.chains(Protocol::Http);
         if self.before_authn {
-            self.patch(Operation::InsertFirst, filter).in_listeners(self.guarded_listeners())
+            self.patch(Operation::InsertFirst, filter).in_listeners(chains.at_connection_manager())
         } else {
-            let at_router = self.guarded_listeners().at_http_filter(ROUTER);
-            self.patch(Operation::InsertBefore, filter).in_listeners(at_router)
+            self.patch(Operation::InsertBefore, filter).in_listeners(chains.at_http_filter(ROUTER))
         }
     }
 
     fn insert_network_filter(&self, name: &str) -> ConfigPatch {
         let filter = discovered(name, [type_url::<NetworkWasm>(), type_url::<NetworkRbac>()]);
-        let at_proxy = ListenerMatch::at_network_filter(TCP_PROXY, self.port, self.sni.clone());
+        let at_proxy = self.placement.chains(Protocol::Mqtt).at_network_filter(TCP_PROXY);
         self.patch(Operation::InsertBefore, NetworkFilter(filter)).in_listeners(at_proxy)
     }
 
-    fn end_idle_streams(&self, config: &Policy) -> ConfigPatch {
+    fn prepare_managers(&self, config: &Policy) -> ConfigPatch {
+        let window = self.buffer_bytes(config).filter(|_| self.placement.role() == Role::Gateway);
         let manager = NetworkFilter::from(ConnectionManager {
-            stream_idle_timeout: Some(parts::idle_timeout(config, self.idle_timeout, IDLE_TIMEOUT)),
+            stream_idle_timeout: Some(parts::idle_timeout(
+                config,
+                self.idle_timeout,
+                parts::LONG_IDLE_TIMEOUT,
+            )),
+            http2_protocol_options: window
+                .map(|bytes| Http2Options { initial_stream_window_size: Some(bytes) }),
             ..Default::default()
         });
-        self.patch(Operation::Merge, manager).in_listeners(self.guarded_listeners())
+        self.patch(Operation::Merge, manager)
+            .in_listeners(self.placement.chains(Protocol::Http).at_connection_manager())
     }
 
-    fn guarded_listeners(&self) -> ListenerMatch {
-        ListenerMatch::connection_managers(self.port, self.sni.clone())
+    /// `None` if Istio's own will do. A gateway's may be as small as 32 KB.
+    fn buffer_bytes(&self, config: &Policy) -> Option<usize> {
+        let is_sure =
+            if self.placement.role() == Role::Gateway { 0 } else { buffer::DEFAULT_BYTES };
+        Some(buffer::needed_bytes(config))
+            .filter(|&needed| needed > is_sure)
+            .map(|it| it.max(buffer::DEFAULT_BYTES))
     }
 
-    fn gateway_routes(&self) -> Option<String> {
-        let port = self.port.filter(|_| self.gateway)?;
-        Some(self.routes.clone().unwrap_or_else(|| format!("http.{port}")))
+    fn raise_buffer(&self, config: &Policy) -> Option<ConfigPatch> {
+        let listener = Listener {
+            per_connection_buffer_limit_bytes: Some(self.buffer_bytes(config)?),
+            ..Default::default()
+        };
+        Some(
+            self.placement
+                .listeners()
+                .into_iter()
+                .fold(self.patch(Operation::Merge, listener), ConfigPatch::in_listeners),
+        )
     }
 
     fn detach(&self, name: &str) -> Vec<ConfigPatch> {
-        let Some(route_config_name) = self.gateway_routes() else {
+        let Some(route_config_name) = self.placement.gateway_routes() else {
             return vec![self.patch(Operation::Add, detach::sidecar_cluster(name))];
         };
         // The same as Istio's own listener has, so that the two share one subscription.
         let config_source = ConfigSource { resource_api_version: Some(ApiVersion::V3), ..ads() };
-        let routes = Routes::Discovered(Rds { route_config_name, config_source });
+        let routing = json!({ "rds": Rds { route_config_name, config_source } });
+        let listener = detach::listener(name, &routing, &to_json(&HttpFilter::router()));
         vec![
-            self.patch(Operation::Add, detach::listener(name, routes)),
+            self.patch(Operation::Add, ListenerJson(listener)),
             self.patch(Operation::Add, detach::listener_cluster(name)),
         ]
     }

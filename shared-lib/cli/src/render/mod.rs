@@ -1,12 +1,17 @@
 //! `weir render`: turns a filter JSON into configuration, so that nobody pastes JSON into YAML.
 
+mod base;
 mod detach;
+pub mod ecds;
 mod envoy;
 mod envoy_filter;
 mod health_check;
 mod host_port;
+mod install;
 mod istio;
 mod parts;
+mod placement;
+mod proxies;
 mod reporter;
 
 use anyhow::Result;
@@ -16,10 +21,10 @@ use crate::output::{Output, print, print_json};
 
 #[derive(clap::Subcommand)]
 pub enum Command {
-    /// A whole Envoy configuration, with the filter before one application.
-    Envoy(envoy::Args),
-    /// An EnvoyFilter for the sidecars of a workload, or for an ingress gateway.
-    Istio(istio::Args),
+    /// Your own Envoy configuration with Weir added, or a whole one for one application.
+    Envoy(Box<envoy::Args>),
+    /// An EnvoyFilter for the sidecars of a workload, a gateway or a waypoint.
+    Istio(Box<istio::Args>),
     /// The EnvoyFilter with which a namespace's proxies eject a lost replica of the service.
     HealthCheck(health_check::Args),
     /// The HTTP filter with which a backend's own Envoy says whether it sent a keyed request on.

@@ -2,16 +2,21 @@
 
 use std::time::Duration;
 
+use anyhow::Result;
+use serde_json::Value;
 use weir_core::{
     config::{Policy, Protocol, Span},
     http::grpc::MIRROR_PATH,
     idempotency::carried,
 };
 
+use crate::checks::search::items_mut;
 use crate::envoy::{
     address::Address,
     any::{Any, Extension, StringValue},
-    cluster::{CircuitBreakers, Cluster, HttpProtocolOptions, LoadAssignment, Thresholds},
+    cluster::{
+        CircuitBreakers, Cluster, HttpProtocolOptions, HttpVersions, LoadAssignment, Thresholds,
+    },
     connection_manager::CommonHttpOptions,
     duration::Seconds,
     http_filters::{HeaderMutation, Mutation, Mutations},
@@ -25,6 +30,10 @@ use crate::envoy::{
 /// Envoy's default of 1,024 would shed requests that Weir has admitted.
 const CIRCUIT_BREAKER_MAX: u32 = 65_536;
 
+pub const MIRROR_ROUTE: &str = "weir-grpc-replay";
+/// As long as Envoy keeps an idle TCP connection, and Istio any.
+pub const LONG_IDLE_TIMEOUT: Duration = Duration::from_secs(3600);
+
 /// Where `istio/service` puts `weir serve`.
 pub const ISTIO_SERVICE: &str = "weir.weir-system.svc.cluster.local:7070";
 
@@ -32,9 +41,11 @@ pub const ISTIO_SERVICE: &str = "weir.weir-system.svc.cluster.local:7070";
 /// must close first. gunicorn closes after 2 s, and uvicorn and Node.js after 5 s.
 pub const APPLICATION_IDLE_TIMEOUT: Seconds = Seconds(1.0);
 
-/// The Weir filter. `detach_target` says what the detach cluster leads to.
+/// The Weir filter. `detach_target` says what the detach cluster leads to. Filters with one `vm_id`
+/// share their counts when there is no service, and must have the same `detach_target`.
 pub fn weir_filter(
     name: &str,
+    vm_id: &str,
     config: &Policy,
     json: &str,
     code: AsyncDataSource,
@@ -50,7 +61,7 @@ pub fn weir_filter(
         // The default would answer 503 for ever after one trap.
         failure_policy: Some(FailurePolicy::FailReload),
         vm_config: VmConfig {
-            vm_id: name.into(),
+            vm_id: vm_id.into(),
             runtime: "envoy.wasm.runtime.v8".into(),
             code: Some(code),
             environment_variables,
@@ -63,13 +74,31 @@ pub fn weir_filter(
     }
 }
 
+/// The filter JSON with other names for its clusters. If none changes, it stays as it was written.
+pub fn with_clusters(
+    text: &str,
+    service: Option<&str>,
+    detached: impl Fn(&str) -> String,
+) -> Result<String> {
+    let written: Value = serde_json::from_str(text)?;
+    let mut json = written.clone();
+    if let Some((cluster, name)) = json.pointer_mut("/service/cluster").zip(service) {
+        *cluster = name.into();
+    }
+    for cluster in
+        items_mut(&mut json, "idempotency").filter_map(|rule| rule.pointer_mut("/detach/cluster"))
+    {
+        *cluster = detached(cluster.as_str().unwrap_or_default()).into();
+    }
+    Ok(if json == written { text.to_owned() } else { format!("{json:#}\n") })
+}
+
 /// The route that replays gRPC answers through the service.
 pub fn mirror_route(service_cluster: &str) -> Route {
     Route {
-        name: Some("weir-grpc-replay".into()),
+        name: Some(MIRROR_ROUTE.into()),
         r#match: RouteMatch { path: Some(MIRROR_PATH.into()), ..Default::default() },
         route: Some(RouteAction { cluster: service_cluster.into(), timeout: None }),
-        ..Default::default()
     }
 }
 
@@ -127,4 +156,16 @@ pub fn cluster(
 /// empty unless Envoy has followed an internal redirect.
 pub fn outcome_format(redirected: &str) -> String {
     format!("%UPSTREAM_REQUEST_ATTEMPT_COUNT% %RESPONSE_CODE_DETAILS% {redirected}")
+}
+
+/// It uses the client's HTTP version, so gRPC gets HTTP/2, and callouts get the cheaper HTTP/1.1.
+pub fn as_downstream() -> HttpProtocolOptions {
+    HttpProtocolOptions {
+        use_downstream_protocol_config: Some(HttpVersions::BOTH),
+        ..Default::default()
+    }
+}
+
+pub fn http1() -> HttpProtocolOptions {
+    HttpProtocolOptions { explicit_http_config: Some(HttpVersions::HTTP1), ..Default::default() }
 }

@@ -3,7 +3,7 @@
 use weir_core::idempotency::{REPORT_HEADER, REPORT_REQUEST_HEADER};
 
 use super::{
-    envoy_filter::{ConfigPatch, Context, EnvoyFilter, ListenerMatch, Metadata, Operation},
+    envoy_filter::{ConfigPatch, Context, EnvoyFilter, ListenerMatch, Metadata, Operation, Target},
     parts,
 };
 use crate::{
@@ -35,8 +35,8 @@ pub struct Args {
 pub fn for_istio(args: &Args) -> Option<EnvoyFilter> {
     let metadata = Metadata::new(&args.name, args.namespace.as_ref()?);
     let patch = ConfigPatch::new(Context::SidecarInbound, Operation::InsertFirst, filter())
-        .in_listeners(ListenerMatch::connection_managers(None, None));
-    Some(EnvoyFilter::new(metadata, &args.selector, vec![patch]))
+        .in_listeners(ListenerMatch::default().at_connection_manager());
+    Some(EnvoyFilter::new(metadata, Target::Labels(&args.selector), vec![patch]))
 }
 
 /// The filter with which a backend's sidecar tells Weir how a keyed request ended. It turns that

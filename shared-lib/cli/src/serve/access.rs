@@ -5,11 +5,12 @@ use std::{collections::HashMap, path::PathBuf, sync::Arc};
 use anyhow::{Context, Result, ensure};
 use axum::extract::FromRequestParts;
 use http::{StatusCode, header::AUTHORIZATION, request::Parts};
-use weir::Name;
 use weir_core::{
     digest::{Digest, Hasher},
     http::grpc::is_mirror_proof,
+    wire::TOKEN_HEADER,
 };
+use weir_native::Name;
 
 use super::{Service, problem::Problem};
 use crate::files::{read_text, secret};
@@ -26,7 +27,7 @@ pub struct Args {
     /// A directory, such as a mounted Secret, with each namespace's token in a file of its name.
     #[arg(long, env = "WEIR_TOKEN_DIR", value_name = "DIR")]
     token_dir: Option<PathBuf>,
-    /// The token for admin calls: the device registry and bloom sets.
+    /// The token for admin calls: keys, devices, overrides and bloom sets.
     #[arg(long, env = "WEIR_ADMIN_TOKEN", value_name = "TOKEN", hide_env_values = true)]
     admin_token: Option<String>,
 }
@@ -102,8 +103,10 @@ impl Access {
         self.is_open() || own.any(|(_, token)| is_mirror_proof(token, answer, proof))
     }
 
-    fn bearer(parts: &Parts) -> Option<Digest> {
-        Some(digest(parts.headers.get(AUTHORIZATION)?.to_str().ok()?.strip_prefix("Bearer ")?))
+    fn token(parts: &Parts) -> Option<Digest> {
+        let header = |name: &str| parts.headers.get(name)?.to_str().ok();
+        let bearer = || header(AUTHORIZATION.as_str())?.strip_prefix("Bearer ");
+        header(TOKEN_HEADER).or_else(bearer).map(digest)
     }
 }
 
@@ -133,7 +136,7 @@ impl FromRequestParts<Arc<Service>> for Client {
             return Ok(Self(None));
         }
         let namespace =
-            Access::bearer(parts).and_then(|token| service.access.namespaces.get(&token));
+            Access::token(parts).and_then(|token| service.access.namespaces.get(&token));
         let unknown = || Problem::new(StatusCode::UNAUTHORIZED, "expected a namespace's token");
         Ok(Self(Some(namespace.ok_or_else(unknown)?.clone())))
     }
@@ -150,7 +153,7 @@ impl FromRequestParts<Arc<Service>> for Admin {
     ) -> Result<Self, Problem> {
         let access = &service.access;
         let allowed =
-            access.is_open() || access.admin.is_some() && access.admin == Access::bearer(parts);
+            access.is_open() || access.admin.is_some() && access.admin == Access::token(parts);
         allowed
             .then_some(Self)
             .ok_or(Problem::new(StatusCode::UNAUTHORIZED, "expected the admin token"))

@@ -2,23 +2,21 @@
 
 use std::{collections::BTreeMap, sync::Arc};
 
-use axum::{
-    Json, Router,
-    extract::State,
-    routing::{get, post},
-};
-use http::StatusCode;
-use serde::Deserialize;
-use serde_json::value::RawValue;
-use weir::{
+use axum::{Json, extract::State, response::NoContent};
+use http::{Method, StatusCode};
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, value::RawValue};
+use weir_core::tags::registry::Find;
+use weir_native::{
     Name,
     registry::{Change, Entry, Registry},
 };
-use weir_core::tags::registry::Find;
 
 use super::{
     Service,
     access::Admin,
+    api::Api,
     problem::{Body, Path, Problem},
 };
 
@@ -28,16 +26,27 @@ impl Service {
     }
 }
 
-pub fn routes() -> Router<Arc<Service>> {
-    Router::new()
+pub fn routes(api: Api) -> Api {
+    api.route(Method::GET, "/devices/{device}", ("showDevice", "Show a device"), show)
         .route(
-            "/v1/namespaces/{namespace}/devices/{device}",
-            get(show).patch(change).delete(delete),
+            Method::PATCH,
+            "/devices/{device}",
+            ("changeDevice", "Register or change a device"),
+            change,
         )
-        .route("/v1/namespaces/{namespace}/blooms/{bloom}/ids", post(add_ids))
+        .route(Method::DELETE, "/devices/{device}", ("deleteDevice", "Remove a device"), delete)
+        .route(Method::POST, "/blooms/{bloom}/ids", ("addIds", "Add ids to a set"), add_ids)
 }
 
-#[derive(Default, Deserialize)]
+#[derive(Serialize, JsonSchema)]
+struct Device {
+    id: String,
+    tags: BTreeMap<String, String>,
+    online: bool,
+    clients: Vec<String>,
+}
+
+#[derive(Default, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 struct ChangeBody {
     /// A null removes the tag.
@@ -46,10 +55,11 @@ struct ChangeBody {
     unbind: Vec<String>,
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 struct IdsBody {
     /// Strings or numbers.
+    #[schemars(with = "Vec<Value>")]
     ids: Vec<Box<RawValue>>,
 }
 
@@ -57,14 +67,11 @@ async fn show(
     State(service): State<Arc<Service>>,
     _: Admin,
     Path((namespace, device)): Path<(Name, String)>,
-) -> Result<Json<Entry>, Problem> {
-    let found = service.registry(namespace).find(&[Find::Device(device)]).await?;
-    found
-        .into_iter()
-        .flatten()
-        .next()
-        .map(Json)
-        .ok_or(Problem::new(StatusCode::NOT_FOUND, "no such device"))
+) -> Result<Json<Device>, Problem> {
+    let found = service.registry(namespace).find(&[Find::Device(device)]).await?.pop().flatten();
+    let Entry { device, clients } =
+        found.ok_or(Problem::new(StatusCode::NOT_FOUND, "no such device"))?;
+    Ok(Json(Device { id: device.id, tags: device.tags, online: device.online, clients }))
 }
 
 async fn change(
@@ -72,7 +79,7 @@ async fn change(
     _: Admin,
     Path((namespace, device)): Path<(Name, String)>,
     Body(body): Body<ChangeBody>,
-) -> Result<StatusCode, Problem> {
+) -> Result<NoContent, Problem> {
     let mut change = Change::to(&device)?;
     for (group, value) in &body.tags {
         match value {
@@ -83,16 +90,16 @@ async fn change(
     body.bind.iter().try_for_each(|client| change.bind(client))?;
     body.unbind.iter().try_for_each(|client| change.unbind(client))?;
     service.registry(namespace).apply([change]).await?;
-    Ok(StatusCode::NO_CONTENT)
+    Ok(NoContent)
 }
 
 async fn delete(
     State(service): State<Arc<Service>>,
     _: Admin,
     Path((namespace, device)): Path<(Name, String)>,
-) -> Result<StatusCode, Problem> {
+) -> Result<NoContent, Problem> {
     service.registry(namespace).apply([Change::to(&device)?.delete()]).await?;
-    Ok(StatusCode::NO_CONTENT)
+    Ok(NoContent)
 }
 
 async fn add_ids(
@@ -100,10 +107,10 @@ async fn add_ids(
     _: Admin,
     Path((namespace, bloom)): Path<(Name, Name)>,
     Body(body): Body<IdsBody>,
-) -> Result<StatusCode, Problem> {
+) -> Result<NoContent, Problem> {
     let text =
         |id: &RawValue| serde_json::from_str(id.get()).unwrap_or_else(|_| id.get().to_owned());
     let ids: Vec<String> = body.ids.iter().map(|id| text(id)).collect();
     service.lookups.definition(&namespace, &bloom)?.add(&ids).await?;
-    Ok(StatusCode::NO_CONTENT)
+    Ok(NoContent)
 }

@@ -9,16 +9,16 @@ use axum::{Extension, Router, extract::State, routing::post};
 use bytes::Bytes;
 use futures_util::future::join_all;
 use http::{HeaderMap, StatusCode, header::CONTENT_TYPE};
-use weir::{Error, Name, Result, budgets::Room};
 use weir_core::{
     idempotency::{Claim, Settle},
-    limits::{Charges, v1},
+    limits::Charges,
     lookups::{CacheRead, CacheWrite, Check, Pages, bloom::PAGE_BYTES},
     mqtt::presence::Report,
     outage::Probe,
     tags::registry::{Changes, Find},
     wire::{self, Frame, Operation},
 };
+use weir_native::{Error, ErrorKind, Name, Result, budgets::Room};
 
 use super::{Service, access::Client, exchange::Rooms, problem::Problem};
 
@@ -41,12 +41,6 @@ pub fn routes() -> Router<Arc<Service>> {
     [
         route(|b: Batch<Charges>| async move {
             b.service.limiter.charge_by(&b.namespace, b.operations, b.began + b.timeout).await
-        }),
-        route(|b: Batch<v1::Charges>| async move {
-            let requests = b.operations.into_iter().map(Into::into).collect();
-            let rulings =
-                b.service.limiter.charge_by(&b.namespace, requests, b.began + b.timeout).await;
-            rulings.into_iter().map(|ruling| ruling.map(v1::reply)).collect()
         }),
         route(|b: Batch<Report>| async move {
             let reported = b.service.registry(b.namespace).report_presence(&b.operations).await;
@@ -73,7 +67,7 @@ pub fn routes() -> Router<Arc<Service>> {
         route(|b: Batch<Pages>| async move {
             let runs = b.operations.iter().map(|wanted| async {
                 if !b.room.take(Pages::PER_REPLY * PAGE_BYTES) {
-                    return Err(Error::NoRoom);
+                    return Err(ErrorKind::NoRoom.into());
                 }
                 Ok(b.service.lookups.pages(&b.namespace, wanted).await)
             });
@@ -132,7 +126,7 @@ where
         let replies = replies
             .await
             .map_err(|_| Problem::new(StatusCode::INTERNAL_SERVER_ERROR, "the batch failed"))?;
-        let no_room = replies.iter().filter(|reply| matches!(reply, Err(Error::NoRoom))).count();
+        let no_room = replies.iter().filter(|reply| reply.as_ref().is_err_and(lacks_room)).count();
         if no_room > 0 {
             metrics::counter!("weir_no_room_total", "kind" => kind).increment(no_room as u64);
             if no_room == replies.len() {
@@ -141,12 +135,16 @@ where
         }
         let frame = |reply: Result<O::Reply>| match reply {
             Ok(reply) => Frame::Reply(reply),
-            Err(Error::NoRoom) => Frame::Again,
+            Err(error) if lacks_room(&error) => Frame::Again,
             Err(error) => Frame::Failed(error.to_string()),
         };
         Ok(wire::encode_reply(replies.into_iter().map(frame)))
     };
     Router::new().route(O::PATH, post(handler))
+}
+
+fn lacks_room(error: &Error) -> bool {
+    error.kind() == ErrorKind::NoRoom
 }
 
 /// Counts every failure, and logs at most one every few seconds.
@@ -155,7 +153,7 @@ fn report_failures<T>(kind: &'static str, replies: &[Result<T>]) {
     static LOGGED: std::sync::Mutex<Option<Instant>> = std::sync::Mutex::new(None);
 
     let errors = replies.iter().filter_map(|reply| reply.as_ref().err());
-    let errors = errors.filter(|error| **error != Error::NoRoom);
+    let errors = errors.filter(|error| !lacks_room(error));
     metrics::counter!("weir_store_failures_total", "kind" => kind)
         .increment(errors.clone().count() as u64);
     if let Some(error) = errors.into_iter().next()

@@ -20,7 +20,7 @@ use http::Request;
 use http_body_util::BodyExt;
 use hyper::body::Incoming;
 use tower_service::Service;
-use weir::budgets::{Budget, Room};
+use weir_native::budgets::{Budget, Room};
 
 use super::{activity::OpenRequest, problem::Problem};
 
@@ -81,7 +81,8 @@ impl Exchanges {
             self.routes.call(request.map(|it| counted(it, exchange.clone()))).await?;
         if exchange.body_is_refused.load(Relaxed) {
             metrics::counter!("weir_no_room_total", "kind" => "body").increment(1);
-            response = Problem::from(weir::Error::NoRoom).into_response();
+            response = Problem::from(weir_native::Error::from(weir_native::ErrorKind::NoRoom))
+                .into_response();
         }
         exchange.request.wait_for_client();
         let hold = move |bytes| Bytes::from_owner(Unsent { bytes, _exchange: exchange.clone() });
@@ -97,7 +98,7 @@ fn counted(body: Incoming, exchange: Arc<Exchange>) -> Body {
         Poll::Ready(match ready!(chunks.poll_next_unpin(context)) {
             Some(Ok(chunk)) if !exchange.rooms.body.take(chunk.len()) => {
                 exchange.body_is_refused.store(true, Relaxed);
-                Some(Err(BoxError::from(weir::Error::NoRoom)))
+                Some(Err(BoxError::from(weir_native::Error::from(weir_native::ErrorKind::NoRoom))))
             }
             Some(chunk) => Some(chunk.map_err(BoxError::from)),
             None => {

@@ -17,7 +17,7 @@ use http::StatusCode;
 use metrics_exporter_prometheus::{Matcher, PrometheusBuilder, PrometheusHandle};
 use serde_json::{Value, json};
 use tokio::sync::Mutex;
-use weir::{Postgres, Redis};
+use weir_native::{Postgres, Redis};
 
 use super::Service;
 
@@ -100,7 +100,7 @@ async fn alive(
 
 /// Ready while any store answers: with one of them down, the other's guards still need the service.
 async fn ready(State(service): State<Arc<Service>>) -> (StatusCode, Json<Value>) {
-    async fn answers(ping: impl Future<Output = weir::Result<()>>) -> bool {
+    async fn answers(ping: impl Future<Output = weir_native::Result<()>>) -> bool {
         tokio::time::timeout(PING_TIMEOUT, ping).await == Ok(Ok(()))
     }
 

@@ -2,26 +2,24 @@
 
 use std::{collections::BTreeMap, fmt::Write, sync::Arc, time::Duration};
 
-use axum::{
-    Json, Router,
-    extract::State,
-    routing::{get, post, put},
-};
+use axum::{Json, extract::State};
 use futures_util::future::join_all;
+use http::Method;
+use schemars::JsonSchema;
 use serde::Deserialize;
-use serde_json::Value;
-use weir::{
+use weir_core::tags::describe;
+use weir_native::{
     Name,
     limits::{Operator, Target},
 };
-use weir_core::tags::describe;
 
 use super::{
     Service,
     access::Admin,
+    api::Api,
     problem::{Body, Path, Problem, Query},
 };
-use crate::overrides::{self, Terms};
+use crate::overrides::{self, BusyKey, ListedOverride, Standing, Terms};
 
 /// A scrape does not wait for a Redis that hangs.
 const SCRAPE_TIMEOUT: Duration = Duration::from_millis(500);
@@ -68,13 +66,33 @@ impl Service {
     }
 }
 
-pub fn routes() -> Router<Arc<Service>> {
-    Router::new()
-        .route("/v1/namespaces/{namespace}/overrides", get(list))
-        .route("/v1/namespaces/{namespace}/top", get(top))
-        .route("/v1/namespaces/{namespace}/limits/{limit}", get(show))
-        .route("/v1/namespaces/{namespace}/limits/{limit}/override", put(set).delete(unset))
-        .route("/v1/namespaces/{namespace}/limits/{limit}/reset", post(reset))
+pub fn routes(api: Api) -> Api {
+    api.route(Method::GET, "/overrides", ("listOverrides", "List the overrides"), list)
+        .route(Method::GET, "/top", ("top", "List the busiest keys"), top)
+        .route(
+            Method::GET,
+            "/limits/{limit}",
+            ("showLimit", "Show what a limit allows these tags"),
+            show,
+        )
+        .route(
+            Method::PUT,
+            "/limits/{limit}/override",
+            ("setOverride", "Override a limit for these tags"),
+            set,
+        )
+        .route(
+            Method::DELETE,
+            "/limits/{limit}/override",
+            ("unsetOverride", "Remove an override"),
+            unset,
+        )
+        .route(
+            Method::POST,
+            "/limits/{limit}/reset",
+            ("resetLimit", "Give a key its whole quota back"),
+            reset,
+        )
 }
 
 /// The keys that a call is about. Its query has their tags, and `@issuer`.
@@ -96,7 +114,7 @@ async fn show(
     _: Admin,
     Path(place): Place,
     Query(tags): Tags,
-) -> Reply<Value> {
+) -> Reply<Standing> {
     let (operator, target) = find(&service, place, tags).await?;
     Ok(Json(overrides::standing(&operator, &target).await?))
 }
@@ -107,7 +125,7 @@ async fn set(
     Path(place): Place,
     Query(tags): Tags,
     Body(terms): Body<Terms>,
-) -> Reply<Value> {
+) -> Reply<Standing> {
     let (operator, target) = find(&service, place, tags).await?;
     terms.set(&operator, &target).await?;
     Ok(Json(overrides::standing(&operator, &target).await?))
@@ -118,14 +136,14 @@ async fn unset(
     _: Admin,
     Path(place): Place,
     Query(tags): Tags,
-) -> Reply<Value> {
+) -> Reply<Standing> {
     let (operator, target) = find(&service, place, tags).await?;
     operator.unset(&target).await?;
     Ok(Json(overrides::standing(&operator, &target).await?))
 }
 
 /// A body of JSON needs a CORS preflight, so a web page cannot call a service on loopback.
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 struct Nothing {}
 
@@ -135,7 +153,7 @@ async fn reset(
     Path(place): Place,
     Query(tags): Tags,
     Body(Nothing {}): Body<Nothing>,
-) -> Reply<Value> {
+) -> Reply<Standing> {
     let (operator, target) = find(&service, place, tags).await?;
     operator.reset(&target).await?;
     Ok(Json(overrides::standing(&operator, &target).await?))
@@ -145,11 +163,11 @@ async fn list(
     State(service): State<Arc<Service>>,
     _: Admin,
     Path(namespace): Path<Name>,
-) -> Reply<Vec<Value>> {
+) -> Reply<Vec<ListedOverride>> {
     Ok(Json(overrides::list(&service.operator(namespace)).await?))
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 struct TopQuery {
     count: Option<usize>,
@@ -162,6 +180,6 @@ async fn top(
     _: Admin,
     Path(namespace): Path<Name>,
     Query(TopQuery { count, refused }): Query<TopQuery>,
-) -> Reply<Vec<Value>> {
+) -> Reply<Vec<BusyKey>> {
     Ok(Json(overrides::top(&service.operator(namespace), count.unwrap_or(20), refused).await?))
 }

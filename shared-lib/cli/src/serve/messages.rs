@@ -2,62 +2,198 @@
 
 use std::sync::Arc;
 
-use axum::{Extension, Json, Router, extract::State, routing::post};
-use http::StatusCode;
-use serde::Deserialize;
-use serde_json::{Value, json, value::RawValue};
-use weir::{
-    Name,
-    idempotency::{Messages, Store, Turn},
-};
+use axum::{Extension, Json, extract::State, response::NoContent};
+use futures_util::future::join_all;
+use http::Method;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, value::RawValue};
+use serde_with::skip_serializing_none;
 use weir_core::config::{OnUnknown, Span};
+use weir_native::{
+    Name,
+    consumer::{Consumer, Message, Ticket, Turn},
+    idempotency::{Idempotency, Store},
+};
 
 use super::{
     Service,
     access::Client,
+    api::Api,
     exchange::Rooms,
-    problem::{Body, Path, Problem},
+    problem::{Body, Path, Problem, ProblemDocument},
 };
 
-pub fn routes() -> Router<Arc<Service>> {
-    Router::new()
-        .route("/v1/namespaces/{namespace}/messages/claim", post(claim))
-        .route("/v1/namespaces/{namespace}/messages/complete", post(complete))
-        .route("/v1/namespaces/{namespace}/messages/release", post(release))
+const MAX_BATCH: usize = 1000;
+
+pub fn routes(api: Api) -> Api {
+    api.route(Method::POST, "/messages/claim", ("claim", "Claim a message"), claim)
+        .route(
+            Method::POST,
+            "/messages/claim-batch",
+            ("claimBatch", "Claim up to 1,000 messages"),
+            claim_batch,
+        )
+        .route(Method::POST, "/messages/extend", ("extend", "Move a claim's deadline"), extend)
+        .route(
+            Method::POST,
+            "/messages/complete",
+            ("complete", "Record that a message was handled"),
+            complete,
+        )
+        .route(
+            Method::POST,
+            "/messages/release",
+            ("release", "Record that a message was not handled"),
+            release,
+        )
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 struct ClaimBody {
+    /// Consumers with different names each handle a message once.
     consumer: String,
-    id: String,
+    /// The message's id. Give this or `key`.
+    id: Option<String>,
+    key: Option<KeySource>,
+    /// Any JSON. A repeat with another payload gets `other_payload`.
+    #[schemars(with = "Option<Value>")]
     payload: Option<Box<RawValue>>,
+    /// Pointers to the payload's fields that may differ between deliveries.
+    #[serde(default)]
+    ignore: Vec<String>,
+    /// 32 random hex digits, new for each delivery. A claim that is sent again under the same attempt
+    /// gets the same ticket.
+    attempt: Option<String>,
+    /// How long the id is remembered. Default: `24h`.
     ttl: Option<Span>,
+    /// How long handling may take. Default: `60s`.
     deadline: Option<Span>,
     #[serde(default)]
     store: Store,
     #[serde(default)]
+    #[schemars(!default)]
     on_unknown: OnUnknown,
 }
 
-#[derive(Deserialize)]
+/// What names a message that has no id.
+#[derive(Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+enum KeySource {
+    /// The values at these pointers in the payload.
+    Fields(Vec<String>),
+    /// The whole payload.
+    Body,
+}
+
+#[skip_serializing_none]
+#[derive(Default, Serialize, JsonSchema)]
+struct Claimed {
+    /// What to do with the message. Only a batch has `error`.
+    #[schemars(extend("enum" = ["first", "duplicate", "running", "unknown", "other_payload", "error"]))]
+    turn: &'static str,
+    /// With `first`.
+    ticket: Option<String>,
+    /// With `first`: whether an earlier attempt may have handled the message.
+    recovery: Option<bool>,
+    /// With `duplicate`, if it was kept.
+    // Not a `Value`, which would round large numbers.
+    #[schemars(with = "Option<Value>")]
+    result: Option<Box<RawValue>>,
+    /// With `running`: the seconds until that attempt's deadline.
+    retry_after: Option<u64>,
+    /// With `unknown`: the key to resolve.
+    key: Option<String>,
+    /// With `error`.
+    error: Option<ProblemDocument>,
+}
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+struct BatchBody {
+    claims: Vec<ClaimBody>,
+}
+
+#[derive(Serialize, JsonSchema)]
+struct BatchClaimed {
+    /// In the order of the claims.
+    turns: Vec<Claimed>,
+}
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+struct ExtendBody {
+    ticket: String,
+    /// From now.
+    deadline: Span,
+}
+
+#[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 struct SettleBody {
     ticket: String,
-    result: Option<Box<RawValue>>,
-}
-
-/// Not a `Value`, which would round the large numbers in a result.
-#[derive(serde::Serialize)]
-struct Claimed {
-    #[serde(flatten)]
-    fields: Value,
-    #[serde(skip_serializing_if = "Option::is_none")]
+    /// Any JSON, for the duplicates of a completed message.
+    #[schemars(with = "Option<Value>")]
     result: Option<Box<RawValue>>,
 }
 
 fn bytes(json: &Option<Box<RawValue>>) -> &[u8] {
     json.as_ref().map_or("null", |json| json.get()).as_bytes()
+}
+
+impl ClaimBody {
+    async fn claim(&self, stores: &Idempotency, namespace: &Name) -> Result<Claimed, Problem> {
+        let mut consumer = stores
+            .consumer(namespace, &self.consumer)
+            .with_store(self.store)
+            .ignoring(&self.ignore)?;
+        consumer = self.ttl.map(Span::duration).into_iter().fold(consumer, Consumer::with_ttl);
+        consumer =
+            self.deadline.map(Span::duration).into_iter().fold(consumer, Consumer::with_deadline);
+        if self.on_unknown == OnUnknown::Forward {
+            consumer = consumer.recovering();
+        }
+        let payload = bytes(&self.payload);
+        let mut message = match (&self.id, &self.key) {
+            (Some(id), None) => Message::new(id, payload),
+            (None, Some(KeySource::Body)) if self.payload.is_some() => Message::without_id(payload),
+            (None, Some(KeySource::Fields(fields))) if !fields.is_empty() => {
+                consumer = consumer.with_key_fields(fields)?;
+                Message::without_id(payload)
+            }
+            _ => {
+                return Err(Problem::bad_request(
+                    "expected either `id`, or a `key` that is in `payload`",
+                ));
+            }
+        };
+        if let Some(attempt) = &self.attempt {
+            message = message.with_attempt(attempt.parse()?);
+        }
+        Ok(consumer.claim(message).await?.into())
+    }
+}
+
+impl From<Turn> for Claimed {
+    fn from(turn: Turn) -> Self {
+        let only = Self { turn: turn.name(), ..Self::default() };
+        match turn {
+            Turn::First(ticket) => Self {
+                ticket: Some(ticket.to_string()),
+                recovery: Some(ticket.is_recovery()),
+                ..only
+            },
+            Turn::Duplicate(stored) => {
+                Self { result: stored.and_then(|it| serde_json::from_slice(&it).ok()), ..only }
+            }
+            Turn::Running { retry_after } => {
+                Self { retry_after: Some(retry_after.as_secs() + 1), ..only }
+            }
+            Turn::Unknown { key } => Self { key: Some(key), ..only },
+            Turn::OtherPayload => only,
+        }
+    }
 }
 
 async fn claim(
@@ -67,32 +203,53 @@ async fn claim(
     Extension(rooms): Extension<Rooms>,
     Body(body): Body<ClaimBody>,
 ) -> Result<Json<Claimed>, Problem> {
-    let namespace = client.authorize(&namespace)?;
-    let idempotency = service.idempotency.within(rooms.reply);
-    let mut messages = Messages::new(idempotency, namespace, body.consumer).with_store(body.store);
-    if let Some(ttl) = body.ttl {
-        messages = messages.with_ttl(ttl.duration());
+    body.claim(&service.idempotency.within(rooms.reply), &client.authorize(&namespace)?)
+        .await
+        .map(Json)
+}
+
+async fn claim_batch(
+    State(service): State<Arc<Service>>,
+    client: Client,
+    Path(namespace): Path<String>,
+    Extension(rooms): Extension<Rooms>,
+    Body(BatchBody { claims }): Body<BatchBody>,
+) -> Result<Json<BatchClaimed>, Problem> {
+    let (namespace, stores) =
+        (client.authorize(&namespace)?, service.idempotency.within(rooms.reply));
+    if claims.len() > MAX_BATCH {
+        return Err(Problem::bad_request(format!("expected at most {MAX_BATCH} claims")));
     }
-    if let Some(deadline) = body.deadline {
-        messages = messages.with_deadline(deadline.duration());
-    }
-    if body.on_unknown == OnUnknown::Forward {
-        messages = messages.recovering();
-    }
-    let mut result = None;
-    let fields = match messages.claim(&body.id, bytes(&body.payload)).await? {
-        Turn::First(ticket) => {
-            json!({ "turn": "first", "ticket": ticket.to_string(), "recovery": ticket.is_recovery() })
-        }
-        Turn::Duplicate(stored) => {
-            result = stored.and_then(|stored| serde_json::from_slice(&stored).ok());
-            json!({ "turn": "duplicate" })
-        }
-        Turn::Running => json!({ "turn": "running" }),
-        Turn::Unknown => json!({ "turn": "unknown" }),
-        Turn::OtherPayload => json!({ "turn": "other_payload" }),
+    let turns = join_all(claims.iter().map(|body| body.claim(&stores, &namespace))).await;
+    let failed = |problem: Problem| Claimed {
+        turn: "error",
+        error: Some(problem.into()),
+        ..Claimed::default()
     };
-    Ok(Json(Claimed { fields, result }))
+    Ok(Json(BatchClaimed {
+        turns: turns.into_iter().map(|turn| turn.unwrap_or_else(failed)).collect(),
+    }))
+}
+
+/// A ticket holds its whole claim, so it needs no consumer's name.
+fn with_ticket(
+    service: &Service,
+    client: &Client,
+    namespace: &str,
+    ticket: &str,
+) -> Result<(Consumer, Ticket), Problem> {
+    Ok((service.idempotency.consumer(&client.authorize(namespace)?, ""), ticket.parse()?))
+}
+
+async fn extend(
+    State(service): State<Arc<Service>>,
+    client: Client,
+    Path(namespace): Path<String>,
+    Body(body): Body<ExtendBody>,
+) -> Result<NoContent, Problem> {
+    let (consumer, ticket) = with_ticket(&service, &client, &namespace, &body.ticket)?;
+    consumer.extend(&ticket, body.deadline.duration()).await?;
+    Ok(NoContent)
 }
 
 async fn complete(
@@ -100,11 +257,10 @@ async fn complete(
     client: Client,
     Path(namespace): Path<String>,
     Body(body): Body<SettleBody>,
-) -> Result<StatusCode, Problem> {
-    for_tickets(&service, client.authorize(&namespace)?)
-        .complete(body.ticket.parse()?, bytes(&body.result))
-        .await?;
-    Ok(StatusCode::NO_CONTENT)
+) -> Result<NoContent, Problem> {
+    let (consumer, ticket) = with_ticket(&service, &client, &namespace, &body.ticket)?;
+    consumer.complete(&ticket, bytes(&body.result)).await?;
+    Ok(NoContent)
 }
 
 async fn release(
@@ -112,12 +268,8 @@ async fn release(
     client: Client,
     Path(namespace): Path<String>,
     Body(body): Body<SettleBody>,
-) -> Result<StatusCode, Problem> {
-    for_tickets(&service, client.authorize(&namespace)?).release(body.ticket.parse()?).await?;
-    Ok(StatusCode::NO_CONTENT)
-}
-
-/// A ticket holds its whole claim, so settling it needs no consumer's name.
-fn for_tickets(service: &Service, namespace: Name) -> Messages {
-    Messages::new(service.idempotency.clone(), namespace, "")
+) -> Result<NoContent, Problem> {
+    let (consumer, ticket) = with_ticket(&service, &client, &namespace, &body.ticket)?;
+    consumer.release(&ticket).await?;
+    Ok(NoContent)
 }

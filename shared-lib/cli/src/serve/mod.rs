@@ -3,10 +3,12 @@
 mod access;
 mod activity;
 mod admin;
+mod api;
 mod batches;
 mod connections;
 mod exchange;
 mod health;
+mod keys;
 mod limits;
 mod messages;
 mod mirror;
@@ -21,17 +23,18 @@ use tokio::{
     signal::unix::{SignalKind, signal},
 };
 use tracing_subscriber::EnvFilter;
-use weir::{
+use weir_core::{config::Span, wire};
+use weir_native::{
     DurableStore, Name, Redis, Syncer,
     idempotency::Idempotency,
     limits::{Limiter, Prober},
     lookups::Lookups,
     registry::EventWorker,
 };
-use weir_core::{config::Span, wire};
 
 use crate::stores::{LedgerArgs, RedisArgs, SourceArgs};
 use access::Access;
+use api::Api;
 use health::Health;
 
 const LAST_SAVE: Duration = Duration::from_secs(3);
@@ -107,17 +110,16 @@ pub async fn run(args: Args) -> Result<()> {
         top_metrics: args.top_metrics.into(),
     });
     // This also makes the ledger's tables, as soon as Postgres answers.
-    let _pruning = service.idempotency.keep_pruning();
+    service.idempotency.start_pruning();
     let _syncer = service.durable.clone().map(|store| Syncer::start(redis.separate(), store));
     let worker = |namespace| EventWorker::start(service.registry(namespace));
     let _workers: Vec<_> = args.events.into_iter().map(worker).collect();
 
+    let api = [messages::routes, keys::routes, admin::routes, limits::routes];
     let routes = Router::new()
         .merge(batches::routes())
         .merge(mirror::routes())
-        .merge(messages::routes())
-        .merge(admin::routes())
-        .merge(limits::routes())
+        .merge(api.into_iter().fold(Api::new(), |api, add_routes| add_routes(api)).finish())
         .merge(health::routes())
         .layer(DefaultBodyLimit::max(wire::MAX_BATCH_BYTES))
         .with_state(service.clone());

@@ -9,8 +9,9 @@ use axum::{
     response::{IntoResponse, Response},
 };
 use http::{StatusCode, header::CONTENT_TYPE};
-use serde::de::DeserializeOwned;
-use serde_json::json;
+use schemars::JsonSchema;
+use serde::{Serialize, de::DeserializeOwned};
+use weir_native::ErrorKind;
 
 pub struct Problem {
     status: StatusCode,
@@ -27,20 +28,36 @@ impl Problem {
     }
 }
 
-impl From<weir::Error> for Problem {
-    fn from(error: weir::Error) -> Self {
-        match error {
-            weir::Error::Invalid(detail) => Self::bad_request(detail),
-            outage => Self::new(StatusCode::SERVICE_UNAVAILABLE, outage),
-        }
+impl From<weir_native::Error> for Problem {
+    fn from(error: weir_native::Error) -> Self {
+        let status = match error.kind() {
+            ErrorKind::Invalid => StatusCode::BAD_REQUEST,
+            ErrorKind::NotFound => StatusCode::NOT_FOUND,
+            ErrorKind::Superseded => StatusCode::CONFLICT,
+            _ => StatusCode::SERVICE_UNAVAILABLE,
+        };
+        Self::new(status, error)
+    }
+}
+
+/// RFC 9457's.
+#[derive(Serialize, JsonSchema)]
+pub struct ProblemDocument {
+    title: Option<&'static str>,
+    status: u16,
+    detail: String,
+}
+
+impl From<Problem> for ProblemDocument {
+    fn from(Problem { status, detail }: Problem) -> Self {
+        Self { title: status.canonical_reason(), status: status.as_u16(), detail }
     }
 }
 
 impl IntoResponse for Problem {
     fn into_response(self) -> Response {
-        let Self { status, detail } = self;
-        let body = json!({ "title": status.canonical_reason(), "status": status.as_u16(), "detail": detail });
-        (status, [(CONTENT_TYPE, "application/problem+json")], Json(body)).into_response()
+        let content_type = [(CONTENT_TYPE, "application/problem+json")];
+        (self.status, content_type, Json(ProblemDocument::from(self))).into_response()
     }
 }
 

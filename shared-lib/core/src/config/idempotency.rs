@@ -100,9 +100,10 @@ pub struct Detach {
     /// How long to wait for the application. Default: `5m`.
     #[serde(default = "Span::of::<{ 300 * SECOND }>")]
     pub timeout: Span,
-    /// Also detach requests that have a client certificate. Only if no route looks at one.
+    /// Detach requests that came over TLS, although `weir render` could not check the routes. Only
+    /// if no route uses a fact of the TLS connection.
     #[serde(default)]
-    pub mtls: bool,
+    pub tls: bool,
 }
 
 /// What a retry gets when nobody knows whether the first request ran.

@@ -1,6 +1,8 @@
 //! Checks that a limit's settings fit one another and the filter's protocol.
 
-use super::{Cost, Limit, Protocol, TagSource, file};
+use std::collections::BTreeMap;
+
+use super::{Cost, Limit, Name, Protocol, TagRule, TagSource, file};
 use crate::{SECOND, limits::Algorithm, mqtt::PacketType};
 
 /// Says which packets an MQTT limit is about, if it does not.
@@ -16,6 +18,11 @@ pub(super) fn complete(limit: &mut Limit, protocol: Protocol) {
     }
 }
 
+pub(super) fn counts_by_topic(limit: &Limit, tags: &BTreeMap<Name, TagRule>) -> bool {
+    let mut sources = limit.per.iter().filter_map(|name| Some(&tags.get(name)?.source));
+    sources.any(|source| matches!(source, TagSource::Topic(_)))
+}
+
 /// The first field that is wrong, and what was expected there.
 #[inline]
 pub(super) fn fault(limit: &Limit, config: &file::Config) -> Option<(&'static str, &'static str)> {
@@ -24,8 +31,6 @@ pub(super) fn fault(limit: &Limit, config: &file::Config) -> Option<(&'static st
     let (mqtt, is_about) = (limit.matches.mqtt.as_ref(), |packet| limit.matches.is_about(packet));
     let has_topics = is_about(PacketType::Publish) || is_about(PacketType::Subscribe);
     let is_mqtt_tag = |name| config.tags.get(name).is_some_and(|tag| tag.source.is_mqtt());
-    let is_topic_tag =
-        |name| config.tags.get(name).is_some_and(|tag| matches!(tag.source, TagSource::Topic(_)));
     [
         (
             is_calendar && config.service.is_none(),
@@ -65,7 +70,7 @@ pub(super) fn fault(limit: &Limit, config: &file::Config) -> Option<(&'static st
             "at least one packet",
         ),
         (
-            is_about(PacketType::Connect) && limit.per.iter().any(is_topic_tag),
+            is_about(PacketType::Connect) && counts_by_topic(limit, &config.tags),
             ".per",
             "no `topic` tag beside \"connect\", which has no topic",
         ),

@@ -124,6 +124,13 @@ impl Policy {
         self.tags.values().any(is_route) || self.lookups.iter().any(LookupRule::caches)
     }
 
+    /// Whether a tag, or a limit that lacks its tag, goes by the client's address.
+    pub fn goes_by_address(&self) -> bool {
+        let falls_back =
+            |limit: &Limit| !limit.per.is_empty() && limit.on_missing == OnMissing::Address;
+        self.tags.values().any(|tag| tag.source.is_address()) || self.limits.iter().any(falls_back)
+    }
+
     /// How much of the body its tags may need, if any rule about the request names such a tag.
     pub fn body_for_tags(&self, request: &Request) -> Option<usize> {
         let is_needed = |name: &Name, rule: &TagRule| {
@@ -160,21 +167,21 @@ impl Policy {
         named.filter_map(|limit| limit.settle.as_ref()).next()
     }
 
-    /// Whether a limit goes by what an MQTT client says of itself, which only its broker can check.
-    pub fn rests_on_claim(&self, limit: &Limit) -> bool {
-        let is_claimed = |name| {
-            matches!(
-                self.tags.get(self.origin(name)),
-                Some(TagRule { source: TagSource::Mqtt(_), .. })
-            )
+    /// What a limit goes by that an MQTT client says of itself, and only its broker can check.
+    pub fn claims_of(&self, limit: &Limit) -> impl Iterator<Item = MqttFact> {
+        let claim = |name| match self.tags.get(self.origin(name))?.source {
+            TagSource::Mqtt(fact) => Some(fact),
+            _ => None,
         };
-        limit.per.iter().chain(limit.matches.tag_names()).any(is_claimed)
+        limit.per.iter().chain(limit.matches.tag_names()).filter_map(claim)
+    }
+
+    pub fn rests_on_claim(&self, limit: &Limit) -> bool {
+        self.claims_of(limit).next().is_some()
     }
 
     pub fn counts_by_topic(&self, limit: &Limit) -> bool {
-        let is_topic =
-            |name| matches!(self.tags.get(name), Some(TagRule { source: TagSource::Topic(_), .. }));
-        limit.per.iter().any(is_topic)
+        limit_checks::counts_by_topic(limit, &self.tags)
     }
 
     /// The tag itself or, for one from the registry, the tag that finds the device.

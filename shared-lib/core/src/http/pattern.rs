@@ -63,6 +63,15 @@ impl Pattern {
         Some(self.readings(path).next()?.iter().enumerate().map(spelled).collect())
     }
 
+    /// The text that every path of this pattern starts with, and whether one may go on after it.
+    pub fn literal_start(&self) -> (String, bool) {
+        let exact = self.parts.iter().map_while(|part| match part {
+            Part::Exact(segment) => Some(["/", &String::from_utf8_lossy(segment)].concat()),
+            Part::Any | Part::Parameter(_) => None,
+        });
+        (exact.clone().collect(), self.open_ended || exact.count() < self.parts.len())
+    }
+
     /// Each parameter's place among the segments, and its name.
     pub fn parameters(&self) -> impl Iterator<Item = (usize, &str)> {
         self.parts.iter().enumerate().filter_map(|(place, part)| match part {

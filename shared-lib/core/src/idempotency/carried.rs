@@ -12,6 +12,8 @@ use crate::http::Headers;
 pub const TARGET_VARIABLE: &str = "WEIR_DETACH";
 /// A listener with the routes, which restores what is carried.
 pub const TARGET_LISTENER: &str = "listener";
+/// Such a listener, whose routes are known to use no fact of a TLS connection.
+pub const TARGET_CHECKED_LISTENER: &str = "checked-listener";
 /// The application itself, as in a sidecar.
 pub const TARGET_APPLICATION: &str = "application";
 

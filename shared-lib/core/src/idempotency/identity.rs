@@ -97,11 +97,33 @@ impl Caller {
         let (method, path) = (request.method(), shown_path(request, tags));
         let labels = describe(caller.iter().map(|tag| tag.label()));
         Ok(Self {
-            digest: Hasher::new("caller").part(&*config.namespace).list(identities).finish(),
+            digest: caller_digest(&config.namespace, identities),
             credential: Evidence { config, rule, request, tags, caller, proxy }.credential(),
             description: format!("{method} {path} by {labels}"),
         })
     }
+}
+
+fn caller_digest(namespace: &str, identities: impl Iterator<Item = impl AsRef<[u8]>>) -> Digest {
+    Hasher::new("caller").part(namespace).list(identities).finish()
+}
+
+fn keys_of(caller: Digest) -> Hasher {
+    Hasher::new("key").part(caller.0)
+}
+
+fn add_written_key(scoped: Hasher, text: &str) -> Hasher {
+    scoped.part("header").part(text)
+}
+
+/// The key of a request that had `text` in its header. `caller` has the name, the issuer and the
+/// value of each of the rule's `caller` tags, sorted by name.
+pub fn written_key<'t>(
+    namespace: &str,
+    caller: impl Iterator<Item = [&'t str; 3]>,
+    text: &str,
+) -> Digest {
+    add_written_key(keys_of(caller_digest(namespace, caller.flatten())), text).finish()
 }
 
 /// Without `;params`, where Java puts session ids, and with a secret tag's segment masked.
@@ -189,7 +211,7 @@ impl Identity {
         let canonical = Canonical::of(request, &body, &rule.ignore, fields);
         let written_key = header_key(rule, request)?;
 
-        let scoped = Hasher::new("key").part(caller.digest.0);
+        let scoped = keys_of(caller.digest);
         let path = || {
             let respelled = rule.matches.paths().iter().find_map(|own| own.respell(&request.path));
             let resolved =
@@ -197,7 +219,7 @@ impl Identity {
             respelled.unwrap_or_else(resolved)
         };
         let key = match (&rule.key, &written_key) {
-            (_, Some(text)) => scoped.part("header").part(text),
+            (_, Some(text)) => add_written_key(scoped, text),
             (Some(KeySource::Body), _) => {
                 add_headers(canonical.add_to(scoped.part("body").list(path())), rule, request)
             }

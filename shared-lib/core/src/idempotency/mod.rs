@@ -11,7 +11,7 @@ pub mod trace;
 
 pub use body::Canonical;
 pub use claim::{Claim, Decision, Outcome, Owner, Record, Settle, State, Store};
-pub use identity::{Caller, Identity, header_key, rule_for};
+pub use identity::{Caller, Identity, header_key, rule_for, written_key};
 pub use outcome::{
     Delivery, OUTCOME_HEADER, REPORT_HEADER, REPORT_REQUEST_HEADER, VIA_UPSTREAM, asks_to_resend,
 };

@@ -15,7 +15,7 @@ const MAX_HOLDS: usize = 20_000;
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Counter {
     tally: Tally,
-    /// In the order in which they were placed, which for slots is that of the queue.
+    /// In the order in which they were placed, which is that of the queue.
     holds: Vec<Hold>,
     /// A delayed request has taken its tokens in advance, so the tally's clock stands at this time.
     turn: Micros,
@@ -105,7 +105,7 @@ impl OpenCounter<'_> {
         }
         // These tokens are back before a request whose turn is further off than this needs them.
         let horizon = self.now + turn.max(charge.delay) + tally.usage(self.terms, clock).span;
-        let ahead = holds.iter().take_while(|hold| !self.is_slots() || hold.id != id);
+        let ahead = holds.iter().take_while(|hold| hold.id != id);
         let in_the_way = ahead.filter(|hold| self.is_slots() || hold.from <= horizon);
         let held: u64 = in_the_way.map(|hold| hold.tokens).sum();
         let wait = wait_for(room.saturating_sub(held));

@@ -78,7 +78,7 @@ fn take(
                 *wait = counter.ban(0, charge.ban);
             }
             // Its place in the queue.
-            Wait::Held(_) if counter.is_slots() && charge.delay > 0 => {
+            Wait::Held(_) if charge.settles && charge.delay > 0 => {
                 counter.hold(*id, cost, 0, HOLD_TERM);
             }
             Wait::For(_) | Wait::Held(_) | Wait::Forever => {}

@@ -31,8 +31,8 @@ pub enum Reading {
     Stands,
     Free,
     Cost(u32),
-    /// It should have given a cost, and did not. The rule may have one for that.
-    Missing(Option<u32>),
+    /// It should have given a cost, and did not. This stands in for it.
+    Missing(u32),
 }
 
 enum Decoder {
@@ -49,6 +49,7 @@ struct Body {
     is_events: bool,
     follows_return: bool,
     scanned: usize,
+    data_lines: u32,
     cost: Option<u32>,
 }
 
@@ -74,6 +75,7 @@ impl Meter {
             is_events: head.headers.media_type() == "text/event-stream",
             follows_return: false,
             scanned: 0,
+            data_lines: 0,
             cost: None,
         };
         self.body = match encoding::coding(&head.headers).as_deref() {
@@ -109,21 +111,21 @@ impl Meter {
     }
 
     /// A replay did not reach the application, so it used none of what the response tells.
-    pub fn reading(&self, is_replay: bool) -> Reading {
+    pub fn reading(&self, charged: u32, is_replay: bool) -> Reading {
         let Some(status) = self.status else { return Reading::Stands };
-        let in_body = self.body.as_ref().and_then(|decoder| match decoder {
-            Decoder::Plain(body) => body.cost,
-            Decoder::Gzip(decoder) => decoder.get_ref().cost,
-            Decoder::Deflate(decoder) => decoder.get_ref().cost,
+        let body = self.body.as_ref().map(|decoder| match decoder {
+            Decoder::Plain(body) => body,
+            Decoder::Gzip(decoder) => decoder.get_ref(),
+            Decoder::Deflate(decoder) => decoder.get_ref(),
         });
+        // A client can cut a stream before its last event. A model sends about a token in each.
+        let estimate = charged.max(body.map_or(0, |body| body.data_lines));
         match self.settle.cost {
             _ if !self.settle.counts(status) && !self.awaits_status => Reading::Free,
             None => Reading::Stands,
             Some(_) if is_replay => Reading::Free,
-            Some(_) => self
-                .in_header
-                .or(in_body)
-                .map_or(Reading::Missing(self.settle.otherwise), Reading::Cost),
+            Some(_) => (self.in_header.or(body.and_then(|body| body.cost)))
+                .map_or(Reading::Missing(self.settle.otherwise.unwrap_or(estimate)), Reading::Cost),
         }
     }
 }
@@ -158,6 +160,7 @@ impl Body {
                     let matched =
                         self.line.filter(|&matched| DATA_FIELD.get(matched) == Some(&byte));
                     self.line = matched.map(|matched| matched + 1);
+                    self.data_lines += u32::from(self.line == Some(DATA_FIELD.len()));
                 }
             }
         }

@@ -10,7 +10,6 @@ mod refusals;
 mod report;
 mod select;
 mod tally;
-pub mod v1;
 mod verdict;
 mod window;
 

@@ -20,7 +20,7 @@ pub enum Work<'w> {
 }
 
 /// The limits that apply to a request.
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub struct Selection<'c> {
     /// With no `subject` until [`Self::label`], since most requests of a busy key need none.
     pub charges: Vec<Charge>,
@@ -34,6 +34,15 @@ impl<'c> Selection<'c> {
     /// Of charges that come from no rule.
     pub fn of(charges: Vec<Charge>) -> Self {
         Self { charges, ..Self::default() }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.charges.is_empty() && self.refusals.is_empty()
+    }
+
+    /// Each charge's limit.
+    pub fn limits(&self) -> impl Iterator<Item = &'c Limit> {
+        self.origins.iter().map(|(limit, _)| *limit)
     }
 
     /// Drops the limits that are not wanted.

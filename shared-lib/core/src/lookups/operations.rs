@@ -120,7 +120,7 @@ pub enum Cached {
 pub enum CacheWrite {
     /// Ends a miss, and lets the requests that wait on it go on.
     Finish { entry: CacheEntry, version: Version, fill: Fill },
-    /// Drops a document. Filters of 0.1.0 send this during a rolling upgrade.
+    /// Drops a document, and sets no fence.
     Invalidate { collection: String, document: ShortDigest },
     /// Sent before a write is forwarded. It drops the document and fences it for five minutes.
     /// While any writer's fence stands, the document is neither served nor stored.

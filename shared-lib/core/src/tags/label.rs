@@ -6,12 +6,19 @@ use serde::{Deserialize, Serialize};
 
 use crate::digest::Hasher;
 
-/// Longer values are cut short in logs and listings. Keys always use all of a value.
 const MAX_SHOWN_BYTES: usize = 128;
 const MASKED: &str = "secret:";
 
+/// A long value is cut short, and ends in a digest. Overrides and bills go by what is shown, so two
+/// values must not look alike.
 pub fn shown(bytes: &[u8]) -> String {
-    String::from_utf8_lossy(bytes.get(..MAX_SHOWN_BYTES).unwrap_or(bytes)).into_owned()
+    let text = String::from_utf8_lossy(bytes);
+    if text.len() <= MAX_SHOWN_BYTES {
+        return text.into_owned();
+    }
+    let end = format!("...{:016x}", Hasher::new("label").part(bytes).finish().number());
+    let start = text.get(..text.floor_char_boundary(MAX_SHOWN_BYTES - end.len()));
+    start.unwrap_or_default().to_owned() + &end
 }
 
 /// A short digest to show in place of a credential.

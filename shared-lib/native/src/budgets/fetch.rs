@@ -36,7 +36,7 @@ impl FromRedisValue for Stored {
     }
 }
 
-/// The value at each place, or [`Error::NoRoom`]. The smallest get room first. `get` is called at
+/// The value at each place, or [`Error::no_room`]. The smallest get room first. `get` is called at
 /// most once for a place, with its size, and gives `None` if the value has gone meanwhile.
 pub async fn fetch<P: Clone + Eq + Hash, F>(
     room: &Room,
@@ -68,5 +68,5 @@ where
     values.extend(missing.into_iter().map(|(place, _)| place).zip(fetched));
 
     let value = |place: Option<P>| values.get(&place?).cloned();
-    places.into_iter().map(|place| value(place).unwrap_or(Err(Error::NoRoom))).collect()
+    places.into_iter().map(|place| value(place).unwrap_or(Err(Error::no_room()))).collect()
 }

@@ -42,7 +42,7 @@ impl Transfers {
         if size <= LARGE_BYTES {
             return self.redis.run(&command).await;
         }
-        let turn = timeout(READ_WAIT, self.turn(size)).await.map_err(|_| Error::NoRoom)?;
+        let turn = timeout(READ_WAIT, self.turn(size)).await.map_err(|_| Error::no_room())?;
         during(turn, self.for_large.run(&command)).await
     }
 

@@ -69,7 +69,7 @@ impl Fence {
     }
 
     pub fn caused(error: &Error) -> bool {
-        matches!(error, Error::Redis(message) if message.contains("FENCED"))
+        error.is_redis_code("FENCED")
     }
 }
 
@@ -137,7 +137,7 @@ impl RedisCopy {
             Some(JournalEntry { position, ids, change })
         };
         let entries: Option<_> = entries.into_iter().map(parse).collect();
-        entries.ok_or_else(|| Error::Redis("an entry of the journal is garbled".to_owned()))
+        entries.ok_or_else(|| Error::redis("an entry of the journal is garbled").lasting())
     }
 
     pub async fn trim_journal(&self, until: Position) -> Result<()> {

@@ -62,7 +62,7 @@ impl<'a> Turn<'a> {
                     returning origin, version, saved_until, server,
                         current_setting('server_encoding') in ('UTF8', 'SQL_ASCII') as is_unicode";
         let locked = within(LOCK_TIMEOUT, session.query_typed(lock, &typed(&[&name]))).await?;
-        let locked = locked.first().ok_or(Error::Postgres("no row was locked".to_owned()))?;
+        let locked = locked.first().ok_or(Error::postgres("no row was locked"))?;
         let (saved, saved_until) = (version(locked), Position(locked.get("saved_until")));
 
         let fence = copy.status().await?.fence;
@@ -196,5 +196,5 @@ async fn within<T>(
 }
 
 fn no_answer(timeout: Duration) -> Error {
-    Error::Postgres(format!("no answer within {timeout:?}"))
+    Error::postgres(format!("no answer within {timeout:?}"))
 }

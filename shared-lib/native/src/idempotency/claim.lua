@@ -5,12 +5,13 @@
 --       deadline (milliseconds), recovery, released (owners who gave up, joined), note, answer
 -- ARGV  nine for each operation: the verb, owner, fingerprint, credential, deadline and ttl in
 --       milliseconds, note, answer, the caller's weight in bytes. An absent value is ''.
---       Verbs: 'claim', 'recover', 'complete', 'unknown', 'release', 'forget' and 'read'.
+--       Verbs: 'claim', 'recover', 'complete', 'unknown', 'release', 'extend', 'read', and
+--       'forget' and 'forget_done', which delete the owner's running or finished claim.
 --
--- Returns, for each operation: 1 for a claim that was won afresh; 0 if Redis had no room for
--- the claim or the answer; nil if the key has no claim or the verb ends a claim; or else
+-- Returns, for each operation: 1 for a claim that was won afresh or completed; 0 if Redis had no
+-- room for the claim or the answer; nil if the key has no claim or the verb ends a claim; or else
 -- { state, owner, fingerprint, credential, claimed, recovery, note, answer or its size,
--- milliseconds to expiry }, where a running claim past its deadline is 'unknown'.
+-- milliseconds to expiry and to the deadline }, where a running claim past its deadline is 'unknown'.
 local OWNER_BYTES, MAX_RELEASES, TOMBSTONE_MS = 16, 256, 600000
 -- The shares of Redis's memory up to which a light and a heavy caller get new claims, and have
 -- answers kept. Claims stop first, and the rest is left to the limits.
@@ -28,11 +29,12 @@ local function describe(key, in_full)
   local held = redis.call('HMGET', key, 'state', 'owner', 'fingerprint', 'credential', 'claimed',
     'recovery', 'note', 'deadline')
   if not held[1] or held[1] == 'released' then return false end
-  if held[1] == 'running' and tonumber(held[8]) <= now then held[1] = 'unknown' end
+  local deadline_in = math.max(0, tonumber(held[8]) - now)
+  if held[1] == 'running' and deadline_in == 0 then held[1] = 'unknown' end
   local size = redis.call('HSTRLEN', key, 'answer')
   local is_inline = size > 0 and (in_full or not described[key] and fits_inline(size))
   held[8], described[key] = is_inline and redis.call('HGET', key, 'answer') or size, true
-  held[9] = redis.call('PTTL', key)
+  held[9], held[10] = redis.call('PTTL', key), deadline_in
   return held
 end
 
@@ -65,7 +67,12 @@ local function run(key, verb, owner, fingerprint, credential, deadline, ttl, not
     elseif may_take then
       write('done', '0', ttl)
     end
-    if is_dropped then return 0 end
+    if is_mine or may_take then return is_dropped and 0 or 1 end
+  elseif verb == 'extend' then
+    if not is_mine then return false end
+    redis.call('HSET', key, 'deadline', digits(now + deadline))
+    redis.call('PEXPIRE', key, digits(deadline + ttl))
+    return describe(key)
   elseif verb == 'unknown' then
     if may_take then write('running', '0', ttl) end
     if is_mine or may_take then settle('deadline', digits(now)) end
@@ -80,6 +87,8 @@ local function run(key, verb, owner, fingerprint, credential, deadline, ttl, not
     end
   elseif verb == 'forget' then
     if is_mine then redis.call('DEL', key) end
+  elseif verb == 'forget_done' then
+    if state == 'done' and held[2] == owner then redis.call('DEL', key) end
   else
     if verb ~= 'read' and may_take then
       if not may_keep_required(#note, weight, LIGHT_CLAIMS, HEAVY_CLAIMS) then return 0 end

@@ -3,6 +3,7 @@
 use std::time::SystemTime;
 
 use weir_core::{
+    Micros,
     digest::Digest,
     idempotency::{Claim, Decision, Owner, Record, State, Store},
 };
@@ -18,6 +19,8 @@ pub struct Entry {
     pub store: Store,
     pub record: Record,
     pub claimed: SystemTime,
+    /// How much longer a running claim counts as running.
+    pub deadline_in: Micros,
     /// Whether an earlier attempt may have run.
     pub recovery: bool,
     /// It may be sealed; see [`super::Idempotency::note`].
@@ -33,7 +36,37 @@ impl Entry {
         let expires_in = deadline.saturating_add(ttl);
         let record = Record { fingerprint, credential, state: State::Running, expires_in };
         let (claimed, stored_note) = (SystemTime::now(), claim.note.clone());
-        Self { key, store, record, claimed, recovery: false, stored_note, owner, unfetched: None }
+        Self {
+            key,
+            store,
+            record,
+            claimed,
+            deadline_in: deadline,
+            recovery: false,
+            stored_note,
+            owner,
+            unfetched: None,
+        }
+    }
+
+    pub fn is_done(&self) -> bool {
+        matches!(self.record.state, State::Done(_))
+    }
+
+    /// The claim that its owner holds.
+    pub(super) fn as_claim(&self) -> Claim {
+        let Record { fingerprint, credential, expires_in, .. } = self.record;
+        Claim {
+            key: self.key,
+            fingerprint,
+            credential,
+            owner: self.owner,
+            store: self.store,
+            deadline: 0,
+            ttl: expires_in.max(weir_core::SECOND),
+            recover: false,
+            note: self.stored_note.clone(),
+        }
     }
 }
 
@@ -48,7 +81,10 @@ pub struct Decided {
 /// Decides a claim from the entry that its key has after the attempt.
 pub fn decide(found: Option<&Entry>, claim: &Claim) -> Decided {
     let decision = match found {
-        Some(own) if own.owner == claim.owner && own.record.state == State::Running => {
+        Some(own)
+            if (own.owner, own.record.fingerprint) == (claim.owner, claim.fingerprint)
+                && own.record.state == State::Running =>
+        {
             Decision::Won { recovery: own.recovery }
         }
         Some(other) => other.record.clone().judge(claim),
@@ -81,7 +117,7 @@ where
     let complete = |decided: Result<Decided>| match decided?.decision {
         Decision::Replay { expires_in, .. } => {
             // If the key has just expired, asking again settles it.
-            let answer = answers.next().transpose()?.flatten().ok_or(Error::NoRoom)?;
+            let answer = answers.next().transpose()?.flatten().ok_or_else(Error::no_room)?;
             Ok(Decision::Replay { answer, expires_in })
         }
         other => Ok(other),

@@ -25,8 +25,8 @@ use crate::{
 const PRUNE_BATCH_SIZE: i64 = 2000;
 
 /// The columns that [`entry`] reads.
-const ENTRY: &str = "key, namespace, owner, fingerprint, credential, state, deadline > now(), \
-    answer, (extract(epoch from expires - now()) * 1e6)::bigint, claimed, recovery, note, \
+const ENTRY: &str = "key, namespace, owner, fingerprint, credential, state, \
+    (extract(epoch from deadline - now()) * 1e6)::bigint, answer, (extract(epoch from expires - now()) * 1e6)::bigint, claimed, recovery, note, \
     octet_length(answer)";
 
 pub struct Ledger {
@@ -101,7 +101,7 @@ impl Ledger {
         Ok(self.tables.query(&sql, &[&&key.0[..], &&**namespace]).await?.first().and_then(entry))
     }
 
-    /// The newest first. `state` is `running`, `unknown` or `done`.
+    /// The newest first, without their answers. `state` is `running`, `unknown` or `done`.
     pub async fn list(
         &self,
         namespace: &Name,
@@ -111,18 +111,31 @@ impl Ledger {
         let rows = self
             .tables
             .query(
-                &format!(include_str!("list.sql"), ENTRY = ENTRY),
+                &format!(
+                    include_str!("list.sql"),
+                    ENTRY = ENTRY.replacen("answer,", "null::bytea,", 1)
+                ),
                 &[&&**namespace, &state, &max_rows],
             )
             .await?;
         Ok(rows.iter().filter_map(entry).collect())
     }
 
+    /// Unless the key has changed hands, or its claim has ended, since it was found.
     pub async fn forget(&self, namespace: &Name, found: &Entry) -> Result<()> {
-        let sql = "delete from weir.claims \
-            where key = $1 and namespace = $2 and owner = $3 and state = 'running'";
+        let sql = "delete from weir.claims where (key, namespace, owner, state) = ($1, $2, $3, $4)";
         let (key, owner) = (&found.key.0[..], &found.owner[..]);
-        self.tables.query(sql, &[&key, &&**namespace, &owner]).await.map(drop)
+        let state = if found.is_done() { "done" } else { "running" };
+        self.tables.query(sql, &[&key, &&**namespace, &owner, &state]).await.map(drop)
+    }
+
+    /// Says whether the claim is a recovery, or `None` if its owner no longer holds it.
+    pub async fn extend(&self, namespace: &Name, claim: &Claim) -> Result<Option<bool>> {
+        let (key, owner) = (&claim.key.0[..], &claim.owner[..]);
+        let (deadline, ttl) = (span(claim.deadline), span(claim.ttl));
+        let parameters: [&dyn Parameter; _] = [&key, &&**namespace, &owner, &deadline, &ttl];
+        let rows = self.tables.query(include_str!("extend.sql"), &parameters).await?;
+        Ok(rows.first().map(|row| row.get(0)))
     }
 
     /// Deletes what has expired, in short transactions that wait for no claim.
@@ -151,8 +164,6 @@ impl Tables {
         extra: &[&dyn Parameter],
     ) -> Result<Vec<Row>> {
         let each = || claims.iter().map(|(_, claim)| *claim);
-        // A batch holds many namespaces' claims, so no value of one may fail the statement.
-        let span = |micros: Micros| micros.min(Span::MAX) as i64;
         let columns: [&dyn Parameter; 8] = [
             &each().map(|claim| &claim.key.0[..]).collect::<Vec<_>>(),
             &claims.iter().map(|(namespace, _)| &***namespace).collect::<Vec<_>>(),
@@ -226,6 +237,11 @@ impl Tables {
     }
 }
 
+/// A batch holds many namespaces' claims, so no value of one may fail the statement.
+fn span(micros: Micros) -> i64 {
+    micros.min(Span::MAX) as i64
+}
+
 fn state_after(outcome: &Outcome) -> &'static str {
     match outcome {
         Outcome::Complete(_) => "done",
@@ -252,7 +268,8 @@ fn entry(row: &Row) -> Option<Entry> {
     let answer: Option<Vec<u8>> = row.get(7);
     let size = row.get::<_, Option<i32>>(12).map(|size| size as usize);
     let unfetched = size.filter(|_| answer.is_none());
-    let state = match (row.get(5), row.get(6)) {
+    let deadline_in = row.get::<_, i64>(6).max(0) as u64;
+    let state = match (row.get(5), deadline_in > 0) {
         ("running", true) => State::Running,
         ("running", false) => State::Unknown,
         ("done", _) => State::Done(size.map(|_| answer.unwrap_or_default())),
@@ -265,6 +282,7 @@ fn entry(row: &Row) -> Option<Entry> {
         owner: row.get::<_, &[u8]>(2).try_into().ok()?,
         record: Record { fingerprint: digest(3)?, credential: digest(4), state, expires_in },
         claimed: row.get(9),
+        deadline_in,
         recovery: row.get(10),
         stored_note: row.get(11),
         unfetched,

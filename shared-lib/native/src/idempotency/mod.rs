@@ -2,8 +2,8 @@
 
 mod entry;
 mod ledger;
-mod messages;
 mod operator;
+mod owner;
 mod redis_store;
 mod replays;
 mod seal;
@@ -11,15 +11,17 @@ mod weights;
 
 use std::{
     collections::HashSet,
-    sync::{Arc, Mutex, PoisonError},
+    sync::{Arc, Mutex, OnceLock, PoisonError, Weak},
     time::Duration,
 };
 
 pub use entry::Entry;
-pub use messages::{InTransaction, Messages, Ticket, Turn};
 pub use operator::Resolution;
 pub use seal::AnswerKeys;
-use tokio::time::{Instant, timeout, timeout_at};
+use tokio::{
+    sync::Semaphore,
+    time::{Instant, timeout, timeout_at},
+};
 pub use weir_core::idempotency::Store;
 use weir_core::{
     breaker::Breaker,
@@ -41,6 +43,7 @@ use weights::Weights;
 const PRUNE_EVERY: Duration = Duration::from_secs(5);
 /// While Postgres hangs, filters send their settlements again, and those must not pile up.
 const SETTLE_WITHIN: Duration = Duration::from_secs(10);
+const MAX_RETRIED_RELEASES: usize = 4096;
 const BREAKERS_BYTES: usize = 64 << 10;
 /// About what a key takes in Redis, besides its answer.
 const KEY_BYTES: usize = 512;
@@ -54,28 +57,37 @@ struct Stores {
     /// Keeps replays from Redis prompt while Postgres hangs. There is one for each timeout,
     /// because a ledger that is too slow for one namespace may be fast enough for another.
     ledger_breakers: Mutex<Lru<Duration, Breaker>>,
-    replays: Replays,
-    redis: RedisStore,
+    replays: Option<Replays>,
+    redis: Option<RedisStore>,
     weights: Weights,
     keys: AnswerKeys,
+    /// Bounds the releases that are being retried.
+    releases: Arc<Semaphore>,
+    pruning: OnceLock<Background>,
 }
 
 impl Idempotency {
     /// Must be called within a Tokio runtime. The ledger's tables are made on first use.
-    pub fn new(redis: Redis, postgres: Option<Postgres>, keys: AnswerKeys) -> Self {
-        let transfers = Transfers::from(redis);
+    pub fn new(
+        redis: impl Into<Option<Redis>>,
+        postgres: Option<Postgres>,
+        keys: AnswerKeys,
+    ) -> Self {
+        let transfers = redis.into().map(Transfers::from);
         let stores = Stores {
             ledger: postgres.map(Ledger::new),
             ledger_breakers: Mutex::new(Lru::new(BREAKERS_BYTES)),
-            replays: Replays::new(transfers.clone()),
-            redis: RedisStore::new(transfers),
+            replays: transfers.clone().map(Replays::new),
+            redis: transfers.map(RedisStore::new),
+            releases: Semaphore::new(MAX_RETRIED_RELEASES).into(),
             weights: Weights::default(),
+            pruning: OnceLock::new(),
             keys,
         };
         Self(Arc::new(stores), None)
     }
 
-    /// The same stores, where a replay that does not fit in `room` gets [`Error::NoRoom`].
+    /// The same stores, where a replay that does not fit in `room` gets [`Error::no_room`].
     #[must_use]
     pub fn within(&self, room: Room) -> Self {
         Self(self.0.clone(), Some(room))
@@ -91,16 +103,23 @@ impl Idempotency {
         Ok(migrate::applied(postgres, migrate::LEDGER).await? == migrate::LEDGER.len())
     }
 
-    /// Deletes expired keys from Postgres for as long as the result is kept. `weir serve` does this.
-    pub fn keep_pruning(&self) -> Background {
-        let stores = self.0.clone();
-        Background::every(PRUNE_EVERY, "prune the ledger", move || {
-            let stores = stores.clone();
-            async move { if let Some(ledger) = &stores.ledger { ledger.prune().await } else { Ok(()) } }
-        })
+    /// Deletes expired keys from Postgres, for as long as any clone of this lives.
+    pub fn start_pruning(&self) {
+        let stores = Arc::downgrade(&self.0);
+        let prune = async |stores: Weak<Stores>| match stores
+            .upgrade()
+            .as_ref()
+            .and_then(|it| it.ledger.as_ref())
+        {
+            Some(ledger) => ledger.prune().await,
+            None => Ok(()),
+        };
+        self.0
+            .pruning
+            .get_or_init(|| Background::on(&stores, PRUNE_EVERY, "prune the ledger", prune));
     }
 
-    /// After any error but [`Error::NoRoom`] the claim may stand, so its owner should release it.
+    /// After any error but [`Error::no_room`] the claim may stand, so its owner should release it.
     pub async fn claim(
         &self,
         namespace: &Name,
@@ -114,10 +133,14 @@ impl Idempotency {
         let order: Vec<_> = claims.iter().map(|claim| (claim.store, claim.key)).collect();
         let (durable, fast): (Vec<_>, Vec<_>) =
             claims.into_iter().partition(|claim| claim.store == Store::Postgres);
-        let (durable, fast) = tokio::join!(
-            self.claim_in_ledger(namespace, durable, max_wait, &room),
-            self.0.redis.claim(namespace, &fast, &weights, max_wait, &room)
-        );
+        let fast = async {
+            match self.redis() {
+                Ok(redis) => redis.claim(namespace, &fast, &weights, max_wait, &room).await,
+                Err(error) => vec![Err(error); fast.len()],
+            }
+        };
+        let (durable, fast) =
+            tokio::join!(self.claim_in_ledger(namespace, durable, max_wait, &room), fast);
         let decisions = interleave(order.iter().map(|(store, _)| *store), durable, fast);
         let open = |(decision, (_, key)): (Result<Decision>, &(Store, _))| match decision? {
             Decision::Replay { answer, expires_in } => {
@@ -130,7 +153,12 @@ impl Idempotency {
         decisions.zip(&order).map(open).collect()
     }
 
-    pub async fn settle(&self, namespace: &Name, mut all: Vec<Settle>) -> Vec<Result<()>> {
+    pub async fn settle(&self, namespace: &Name, all: Vec<Settle>) -> Vec<Result<()>> {
+        self.settle_each(namespace, all).await.into_iter().map(|done| done.map(drop)).collect()
+    }
+
+    /// For each settlement, whether it completed its claim.
+    async fn settle_each(&self, namespace: &Name, mut all: Vec<Settle>) -> Vec<Result<bool>> {
         let in_redis = all.iter().filter(|one| one.claim.store == Store::Redis);
         let weights = Vec::from_iter(in_redis.map(|one| {
             self.0.weights.add(namespace, &one.claim.note, KEY_BYTES + answer_bytes(one))
@@ -146,7 +174,7 @@ impl Idempotency {
         namespace: &Name,
         mut all: Vec<Settle>,
         weights: &[u64],
-    ) -> Vec<Result<()>> {
+    ) -> Vec<Result<bool>> {
         for Settle { claim, outcome } in &mut all {
             if let Outcome::Complete(answer) = outcome {
                 *answer = answer.take().and_then(|a| self.0.keys.seal(namespace, claim.key, &a));
@@ -155,15 +183,14 @@ impl Idempotency {
         let order: Vec<_> = all.iter().map(|one| one.claim.store).collect();
         let (durable, fast): (Vec<_>, Vec<_>) =
             all.into_iter().partition(|one| one.claim.store == Store::Postgres);
-        let (durable, fast) = tokio::join!(
-            self.settle_in_ledger(namespace, durable),
-            self.0.redis.settle(namespace, &fast, weights)
-        );
+        let fast = async {
+            match self.redis() {
+                Ok(redis) => redis.settle(namespace, &fast, weights).await,
+                Err(error) => vec![Err(error); fast.len()],
+            }
+        };
+        let (durable, fast) = tokio::join!(self.settle_in_ledger(namespace, durable), fast);
         interleave(order, durable, fast).collect()
-    }
-
-    async fn settle_one(&self, namespace: &Name, claim: Claim, outcome: Outcome) -> Result<()> {
-        self.settle(namespace, vec![Settle { claim, outcome }]).await.into_iter().collect()
     }
 
     async fn claim_in_ledger(
@@ -174,7 +201,10 @@ impl Idempotency {
         room: &Room,
     ) -> Vec<Result<Decision>> {
         let give_up = Instant::now() + max_wait;
-        let copies = self.0.replays.find(namespace, &claims, room).await;
+        let copies = match &self.0.replays {
+            Some(replays) => replays.find(namespace, &claims, room).await,
+            None => vec![Ok(None); claims.len()],
+        };
         let uncopied = claims.iter().zip(&copies).filter(|(_, copy)| **copy == Ok(None));
         let uncopied: Vec<Claim> = uncopied.map(|(claim, _)| claim.clone()).collect();
 
@@ -185,7 +215,7 @@ impl Idempotency {
         // Claims that were won must not be lost to the wait for another's answer.
         let get = |place, size| async move {
             let fetching = self.ledger()?.answer(namespace, place, size);
-            timeout_at(give_up, fetching).await.unwrap_or(Err(Error::NoRoom))
+            timeout_at(give_up, fetching).await.unwrap_or(Err(Error::no_room()))
         };
         let mut decided = with_answers(room, &uncopied, decided, get).await.into_iter();
 
@@ -203,7 +233,7 @@ impl Idempotency {
             Ok(decision)
         });
         let decisions = decisions.collect();
-        self.0.replays.keep(namespace, new_copies);
+        self.keep_copies(namespace, new_copies);
         decisions
     }
 
@@ -220,7 +250,7 @@ impl Idempotency {
         let ledger = self.ledger()?;
         // The time went on the copies, which says nothing about the ledger.
         if Instant::now() >= give_up {
-            return Err(Error::NoRoom);
+            return Err(Error::no_room());
         }
         if !self.with_breaker(max_wait, |breaker| breaker.admit(uptime())) {
             return Err(silent());
@@ -238,7 +268,7 @@ impl Idempotency {
         result
     }
 
-    async fn settle_in_ledger(&self, namespace: &Name, all: Vec<Settle>) -> Vec<Result<()>> {
+    async fn settle_in_ledger(&self, namespace: &Name, all: Vec<Settle>) -> Vec<Result<bool>> {
         if all.is_empty() {
             return Vec::new();
         }
@@ -252,20 +282,33 @@ impl Idempotency {
             let settling = timeout(SETTLE_WITHIN, self.ledger()?.settle(namespace, all));
             settling.await.map_err(|_| silent())?
         };
-        let settled = made_done.await.map(|made_done| {
-            let done = copies.into_iter().zip(made_done).filter_map(|(c, done)| c.filter(|_| done));
-            self.0.replays.keep(namespace, done.collect());
-        });
-        vec![settled; count]
+        let made_done: Vec<bool> = match made_done.await {
+            Ok(made_done) => made_done,
+            Err(error) => return vec![Err(error); count],
+        };
+        let done =
+            copies.into_iter().zip(&made_done).filter_map(|(copy, &done)| copy.filter(|_| done));
+        self.keep_copies(namespace, done.collect());
+        made_done.into_iter().map(Ok).collect()
+    }
+
+    fn keep_copies(&self, namespace: &Name, copies: Vec<AnswerCopy>) {
+        if let Some(replays) = &self.0.replays {
+            replays.keep(namespace, copies);
+        }
+    }
+
+    fn redis(&self) -> Result<&RedisStore> {
+        self.0.redis.as_ref().ok_or_else(|| Error::not_configured("Redis"))
     }
 
     fn ledger(&self) -> Result<&Ledger> {
-        self.0.ledger.as_ref().ok_or(Error::NoPostgres)
+        self.0.ledger.as_ref().ok_or_else(|| Error::not_configured("Postgres"))
     }
 }
 
 fn silent() -> Error {
-    Error::Postgres("no answer in time".to_owned())
+    Error::postgres("no answer in time")
 }
 
 /// Puts the two stores' results back in the order that they were asked.

@@ -1,12 +1,12 @@
-//! Lets an operator look at keys, and decide those whose outcome is unknown.
+//! Lets an operator look at keys, decide those whose outcome is unknown, and drop finished ones.
 
 use weir_core::{
     digest::Digest,
-    idempotency::{Claim, Outcome, Settle, State, Store},
+    idempotency::{Outcome, Settle, State, Store},
 };
 
 use super::{Entry, Idempotency};
-use crate::{Error, Name, Result};
+use crate::{Error, ErrorKind, Name, Result};
 
 /// What the operator found out.
 #[derive(Debug)]
@@ -35,12 +35,18 @@ impl Idempotency {
         {
             return Ok(Some(found));
         }
-        self.0.redis.find(namespace, key).await
+        self.redis()?.find(namespace, key).await
     }
 
     /// What the entry's request or message was. `None` if that is sealed and no answer key opens it.
     pub fn note(&self, namespace: &Name, entry: &Entry) -> Option<String> {
         self.0.keys.open_note(namespace, entry.key, &entry.stored_note)
+    }
+
+    /// The answer of an entry from [`Self::find`]. `None` if it has none that the answer keys open.
+    pub fn answer(&self, namespace: &Name, entry: &Entry) -> Option<Vec<u8>> {
+        let State::Done(Some(stored)) = &entry.record.state else { return None };
+        self.0.keys.open(namespace, entry.key, stored)
     }
 
     pub async fn resolve(
@@ -49,32 +55,43 @@ impl Idempotency {
         key: Digest,
         resolution: Resolution,
     ) -> Result<()> {
-        let found =
-            self.find(namespace, key).await?.ok_or(Error::invalid("there is no such key"))?;
+        let found = self.find(namespace, key).await?.ok_or(ErrorKind::NotFound)?;
         if found.record.state != State::Unknown {
             return Err(Error::invalid("only a key whose outcome is unknown can be resolved"));
         }
-        // The operator acts as the owner, so a recovery that began meanwhile is left alone.
-        let claim = Claim {
-            key,
-            fingerprint: found.record.fingerprint,
-            credential: found.record.credential,
-            owner: found.owner,
-            store: found.store,
-            deadline: 0,
-            ttl: found.record.expires_in.max(weir_core::SECOND),
-            recover: false,
-            note: found.stored_note.clone(),
+        let Resolution::Ran(answer) = resolution else {
+            return self.delete(namespace, &found).await;
         };
-        match (resolution, found.store) {
-            (Resolution::DidNotRun, Store::Postgres) => {
-                self.ledger()?.forget(namespace, &found).await
-            }
-            (Resolution::DidNotRun, Store::Redis) => self.0.redis.forget(namespace, &claim).await,
-            (Resolution::Ran(answer), _) => {
-                let ran = vec![Settle { claim, outcome: Outcome::Complete(answer) }];
-                self.settle_with_stored_notes(namespace, ran, &[0]).await.into_iter().collect()
-            }
+        // The operator acts as the owner, so a recovery that began meanwhile is left alone.
+        let ran = vec![Settle { claim: found.as_claim(), outcome: Outcome::Complete(answer) }];
+        self.settle_with_stored_notes(namespace, ran, &[0])
+            .await
+            .into_iter()
+            .try_for_each(|it| it.map(drop))
+    }
+
+    /// Drops a finished key with its answer, so that the same key runs again.
+    pub async fn forget(&self, namespace: &Name, key: Digest) -> Result<()> {
+        let found = self.find(namespace, key).await?.ok_or(ErrorKind::NotFound)?;
+        if !found.is_done() {
+            return Err(Error::invalid(
+                "only a finished key can be forgotten; an unknown one can be resolved",
+            ));
+        }
+        let forget_copy = async || match &self.0.replays {
+            Some(replays) => replays.forget(namespace, key).await,
+            None => Ok(()),
+        };
+        // Before, so that a failure leaves a key to try again on. After, since a replay makes a copy.
+        forget_copy().await?;
+        self.delete(namespace, &found).await?;
+        forget_copy().await
+    }
+
+    async fn delete(&self, namespace: &Name, found: &Entry) -> Result<()> {
+        match found.store {
+            Store::Postgres => self.ledger()?.forget(namespace, found).await,
+            Store::Redis => self.redis()?.forget(namespace, found).await,
         }
     }
 }

@@ -71,7 +71,7 @@ impl RedisStore {
         let replies = self.run(namespace, calls.collect(), max_wait).await;
         let decided = replies.into_iter().zip(claims).map(|(reply, claim)| match reply? {
             reply if reply == WON => Ok(decide(Some(&Entry::won_by(claim)), claim)),
-            reply if reply == NO_ROOM => Err(Error::NoRoom),
+            reply if reply == NO_ROOM => Err(Error::no_room()),
             reply => Ok(decide(entry(claim.key, reply)?.as_ref(), claim)),
         });
         let get = |(key, owner), size| self.answer(namespace, key, owner, size);
@@ -92,12 +92,13 @@ impl RedisStore {
         Ok(answer.filter(|_| held_by.is_some_and(|held_by| held_by == owner)))
     }
 
+    /// For each settlement, whether it completed its claim.
     pub async fn settle(
         &self,
         namespace: &Name,
         all: &[Settle],
         weights: &[u64],
-    ) -> Vec<Result<()>> {
+    ) -> Vec<Result<bool>> {
         let calls = all.iter().zip(weights).map(|(Settle { claim, outcome }, &weight)| {
             let (verb, answer) = match outcome {
                 Outcome::Complete(answer) => ("complete", answer.as_deref()),
@@ -108,7 +109,7 @@ impl RedisStore {
         });
         let replies = self.run(namespace, calls.collect(), SETTLE_TIMEOUT).await;
         count_not_kept("answer", replies.iter().flatten().filter(|it| **it == NO_ROOM).count());
-        replies.into_iter().map(|reply| reply.map(drop)).collect()
+        replies.into_iter().map(|reply| Ok(reply? != Value::Nil)).collect()
     }
 
     pub async fn find(&self, namespace: &Name, key: Digest) -> Result<Option<Entry>> {
@@ -118,12 +119,21 @@ impl RedisStore {
         entry(key, reply)
     }
 
-    pub async fn forget(&self, namespace: &Name, claim: &Claim) -> Result<()> {
-        let call = Call { verb: "forget", claim, answer: &[], weight: 0 };
-        self.run(namespace, vec![call], SETTLE_TIMEOUT)
-            .await
-            .into_iter()
-            .try_for_each(|reply| reply.map(drop))
+    /// Unless the key has changed hands, or its claim has ended, since it was found.
+    pub async fn forget(&self, namespace: &Name, found: &Entry) -> Result<()> {
+        let verb = if found.is_done() { "forget_done" } else { "forget" };
+        self.run_one(namespace, verb, &found.as_claim()).await.map(drop)
+    }
+
+    /// Says whether the claim is a recovery, or `None` if its owner no longer holds it.
+    pub async fn extend(&self, namespace: &Name, claim: &Claim) -> Result<Option<bool>> {
+        let reply = self.run_one(namespace, "extend", claim).await?;
+        Ok(entry(claim.key, reply)?.map(|own| own.recovery))
+    }
+
+    async fn run_one(&self, namespace: &Name, verb: &'static str, claim: &Claim) -> Result<Value> {
+        let call = Call { verb, claim, answer: &[], weight: 0 };
+        self.run(namespace, vec![call], SETTLE_TIMEOUT).await.pop().unwrap_or(Ok(Value::Nil))
     }
 
     /// A Cluster node that hangs fails only its own calls, and after the first of them at once.
@@ -157,10 +167,20 @@ impl RedisStore {
 }
 
 fn entry(key: Digest, reply: Value) -> Result<Option<Entry>> {
-    type Fields = (String, Vec<u8>, Vec<u8>, Vec<u8>, u64, bool, String, Stored, u64);
+    type Fields = (String, Vec<u8>, Vec<u8>, Vec<u8>, u64, bool, String, Stored, u64, u64);
     let parse = |reply: Value| {
-        let (state, owner, fingerprint, credential, claimed, recovery, note, answer, expires_in) =
-            Fields::from_redis_value(reply).ok()?;
+        let (
+            state,
+            owner,
+            fingerprint,
+            credential,
+            claimed,
+            recovery,
+            note,
+            answer,
+            expires_in,
+            deadline_in,
+        ) = Fields::from_redis_value(reply).ok()?;
         let (answer, unfetched) = match answer {
             Stored::Inline(answer) => (Some(answer), None),
             Stored::Size(0) => (None, None),
@@ -184,6 +204,7 @@ fn entry(key: Digest, reply: Value) -> Result<Option<Entry>> {
             store: Store::Redis,
             record,
             claimed,
+            deadline_in: deadline_in * MILLISECOND,
             recovery,
             stored_note: note,
             owner,
@@ -192,6 +213,6 @@ fn entry(key: Digest, reply: Value) -> Result<Option<Entry>> {
     };
     match reply {
         Value::Nil => Ok(None),
-        reply => parse(reply).map(Some).ok_or(Error::Redis("a claim is garbled".to_owned())),
+        reply => parse(reply).map(Some).ok_or_else(|| Error::redis("a claim is garbled").lasting()),
     }
 }

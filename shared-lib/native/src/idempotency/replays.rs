@@ -19,7 +19,7 @@ use weir_core::{
 
 use super::redis_store::{redis_key, slot_of};
 use crate::{
-    Error, Name, Redis, Result,
+    ErrorKind, Name, Redis, Result,
     batcher::Batcher,
     budgets::{Budget, Room, Stored, Transfers, budgeted_script, count_not_kept, fetch},
     stores::{now, uptime},
@@ -66,7 +66,7 @@ impl Replays {
         self.breaker.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// Each claim's copy, if it has one. The only error is [`Error::NoRoom`].
+    /// Each claim's copy, if it has one. The only error is [`ErrorKind::NoRoom`].
     pub async fn find(
         &self,
         namespace: &Name,
@@ -83,7 +83,7 @@ impl Replays {
         let mut values = fetch(room, wanted, get).await.into_iter();
         let copy = |claim: &Claim| match found.get(&claim.key).and_then(|_| values.next()) {
             Some(Ok(Some(value))) => Ok(record(&value)),
-            Some(Err(Error::NoRoom)) => Err(Error::NoRoom),
+            Some(Err(error)) if error.kind() == ErrorKind::NoRoom => Err(error),
             _ => Ok(None),
         };
         claims.iter().map(copy).collect()
@@ -99,6 +99,10 @@ impl Replays {
         let found = found.ok().and_then(Result::ok).unwrap_or_default();
         self.breaker().record(found.iter().any(Result::is_ok), uptime());
         keys.into_iter().zip(found).filter_map(|(key, found)| Some((key, found.ok()??))).collect()
+    }
+
+    pub async fn forget(&self, namespace: &Name, key: Digest) -> Result<()> {
+        self.transfers.redis.run(&redis::Cmd::del(redis_key(namespace, "done", &key))).await
     }
 
     /// Writes in the background. A copy that is lost costs one read of Postgres.

@@ -107,7 +107,7 @@ local function judge(c, id, turn)
   if not extras then return least > c.delay and WAITS or PASSES, least end
   if extras.banned > clock or least > c.delay then return WAITS, max(least, extras.banned - clock) end
   local span = select(3, c.kind.usage(c.state, c.size, c.step, c.unit))
-  local held = c.algorithm == slots and held_before(extras, id) or held_by(extras, clock + max(turn, c.delay) + span)
+  local held = held_ahead(extras, id, c.algorithm == slots and 1 / 0 or clock + max(turn, c.delay) + span)
   local wait = now - clock + c.kind.wait(c.state, max(0, room - held), c.step, c.unit)
   local is_full = #extras.holds >= MAX_HOLDS * HOLD_BYTES
   if held > room or wait > c.delay or is_full then return HELD, max(wait, 1) end
@@ -143,9 +143,9 @@ local function take(c, id, is_admitted, turn)
     spend(c, c.cost)
   elseif c.status == WAITS and c.ban > 0 then
     ban(c, c.wait)
-  elseif c.status == HELD and c.algorithm == slots then
-    if c.ban > 0 then return ban(c, 0) end
-    if c.delay > 0 then put_hold(c.extras, id, c.cost, clock, HOLD_TERM) end
+  elseif c.status == HELD then
+    if c.algorithm == slots and c.ban > 0 then return ban(c, 0) end
+    if c.settles and c.delay > 0 then put_hold(c.extras, id, c.cost, clock, HOLD_TERM) end
   end
 end
 

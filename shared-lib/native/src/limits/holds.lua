@@ -57,17 +57,11 @@ local function find_hold(extras, id)
   return offset
 end
 
-local function held_before(extras, id)
-  local own, tokens = find_hold(extras, id), 0
-  if not own then return extras.held end
-  for offset = 1, own - 1, HOLD_BYTES do tokens = tokens + select(2, read(HOLD, extras.holds, offset)) end
-  return tokens
-end
-
-local function held_by(extras, horizon)
-  if extras.last_start <= horizon then return extras.held end
-  local held = 0
-  for offset = 1, #extras.holds, HOLD_BYTES do
+-- The tokens of the holds that were placed before this id's, and that start by `horizon`.
+local function held_ahead(extras, id, horizon)
+  local own, held = find_hold(extras, id), 0
+  if not own and extras.last_start <= horizon then return extras.held end
+  for offset = 1, (own or #extras.holds) - 1, HOLD_BYTES do
     local _, tokens, starts = read(HOLD, extras.holds, offset)
     if starts <= horizon then held = held + tokens end
   end

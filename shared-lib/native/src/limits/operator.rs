@@ -86,8 +86,8 @@ impl Operator {
         mut subject: BTreeMap<String, String>,
         issuer: Option<&str>,
     ) -> Result<Target> {
-        let limit: Name = limit.parse().map_err(Error::Invalid)?;
-        subject.keys().try_for_each(|tag| tag.parse::<Name>().map(drop)).map_err(Error::Invalid)?;
+        let limit: Name = limit.parse().map_err(Error::invalid)?;
+        subject.keys().try_for_each(|tag| tag.parse::<Name>().map(drop)).map_err(Error::invalid)?;
         let known = self.known(&limit, &subject).await?;
         let is_whole =
             known.as_ref().is_some_and(|it| it.per.keys().all(|tag| subject.contains_key(tag)))
@@ -264,7 +264,11 @@ impl Operator {
 
     /// The names of the tags in [`Self::usage`].
     pub async fn usage_tags(&self, limit: Option<&str>, at: Micros) -> Result<Vec<String>> {
-        self.usage.as_ref().ok_or(Error::NoPostgres)?.tags(&self.namespace, limit, at).await
+        self.usage
+            .as_ref()
+            .ok_or_else(|| Error::not_configured("Postgres"))?
+            .tags(&self.namespace, limit, at)
+            .await
     }
 
     /// A page of what keys have used of calendar quotas, in the period that `at` lies in and in the
@@ -275,7 +279,11 @@ impl Operator {
         at: Micros,
         after: Option<&PeriodUsage>,
     ) -> Result<Vec<PeriodUsage>> {
-        self.usage.as_ref().ok_or(Error::NoPostgres)?.page(&self.namespace, limit, at, after).await
+        self.usage
+            .as_ref()
+            .ok_or_else(|| Error::not_configured("Postgres"))?
+            .page(&self.namespace, limit, at, after)
+            .await
     }
 
     /// Removes the target's entries but `kept`, and waits until every replica has read the list.

@@ -62,7 +62,8 @@ impl Collection {
             Ok(match (what.as_str(), stored) {
                 ("hit", _) => {
                     // If it has just been dropped, asking again gives a miss.
-                    let answer = answers.next().transpose()?.flatten().ok_or(Error::NoRoom)?;
+                    let answer =
+                        answers.next().transpose()?.flatten().ok_or_else(Error::no_room)?;
                     Cached::Hit { answer, age: age * MILLISECOND }
                 }
                 ("lease", _) if !is_first => Cached::Filling,

@@ -48,7 +48,7 @@ impl BloomCopy {
         mut on_change: impl FnMut(&str, bool),
     ) -> Result<Read> {
         metrics::counter!("weir_feed_reads_total", &definition.labels()).increment(1);
-        let timed_out = |_| Error::Postgres("the feed does not answer".to_owned());
+        let timed_out = |_| Error::postgres("the feed does not answer");
         let session = definition.source.session().await?;
         let sql = "select * from weir.read_feed($1, $2::pg_snapshot, $3)";
         let (cursor, signature) = (self.state.cursor.clone(), self.state.signature.clone());
@@ -83,10 +83,10 @@ pub async fn signature(definition: &Definition) -> Result<String> {
     definition.upgrade_schema().await?;
     let rows =
         definition.source.query("select * from weir.signature($1)", &[&definition.id]).await?;
-    rows.first().map_or(Err(Error::Postgres("no signature".to_owned())), trusted_signature)
+    rows.first().map_or(Err(Error::postgres("no signature")), trusted_signature)
 }
 
 /// Reads a row that starts with the columns of `weir.signature`.
 pub fn trusted_signature(row: &tokio_postgres::Row) -> Result<String> {
-    row.get::<_, Option<String>>(1).map_or_else(|| Ok(row.get(0)), |why| Err(Error::Invalid(why)))
+    row.get::<_, Option<String>>(1).map_or_else(|| Ok(row.get(0)), |why| Err(Error::invalid(why)))
 }

@@ -73,7 +73,7 @@ impl Directory {
         match (named.next(), named.next()) {
             (Some(only), None) => Ok(only.clone()),
             (Some(_), Some(_)) => Err(format!("the bloom `{name}` is attached in two sources")),
-            (None, _) => Err(not_attached(namespace, name)),
+            (None, _) => Err(not_attached(namespace, name).to_string()),
         }
     }
 

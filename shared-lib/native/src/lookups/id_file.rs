@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use weir_core::lookups::IdKind;
 
-use crate::{Error, Result};
+use crate::{Error, Result, spreadsheet};
 
 const SEPARATORS: [char; 3] = [',', ';', '\t'];
 
@@ -16,16 +16,18 @@ pub fn read_ids(file: &str, kind: IdKind) -> Result<Vec<String>> {
         // On any line, because files get joined.
         let line = line.trim_start_matches('\u{feff}');
         let cell = cell_in(line);
+        let at_line = |error| Error::invalid(format!("line {}: {error}", index + 1));
+        cells_in(line).try_for_each(spreadsheet::check_not_rounded).map_err(at_line)?;
         match kind.parse(cell.as_bytes()) {
             _ if cell.is_empty() => {}
             Some(_) if kind == IdKind::Text => ids.extend(text_readings(line)),
             Some(id) => ids.push(id),
             None if ids.is_empty() && kind != IdKind::Text && is_title(&cell, kind) => {}
             None => {
-                let (number, shown) = (index + 1, cell.chars().take(60).collect::<String>());
-                return Err(Error::invalid(format!(
-                    "line {number}: expected one id of type {kind}, found {shown:?}"
-                )));
+                let shown = cell.chars().take(60).collect::<String>();
+                return Err(at_line(Error::invalid(format!(
+                    "expected one id of type {kind}, found {shown:?}"
+                ))));
             }
         }
     }
@@ -39,7 +41,8 @@ pub fn read_ids(file: &str, kind: IdKind) -> Result<Vec<String>> {
 fn cell_in(text: &str) -> String {
     let cell = text.trim_matches(|c: char| c.is_whitespace() || SEPARATORS.contains(&c));
     let unquoted = cell.strip_prefix('"').and_then(|cell| cell.strip_suffix('"'));
-    unquoted.map_or(cell.to_owned(), |cell| cell.replace("\"\"", "\""))
+    spreadsheet::value(&unquoted.map_or(cell.to_owned(), |cell| cell.replace("\"\"", "\"")))
+        .into_owned()
 }
 
 /// Quotes, spaces and separators may be part of a text id, or not. Every reading is kept, because
@@ -47,7 +50,7 @@ fn cell_in(text: &str) -> String {
 fn text_readings(line: &str) -> BTreeSet<String> {
     let cells = line.split(SEPARATORS).chain(cells_in(line)).chain([line]).map(cell_in);
     let is_id = |reading: &String| IdKind::Text.parse(reading.as_bytes()).is_some();
-    cells.chain([line.to_owned()]).filter(is_id).collect()
+    cells.chain([line, line.trim()].map(String::from)).filter(is_id).collect()
 }
 
 /// Splits at each kind of separator in turn, but not between quotes.

@@ -18,7 +18,7 @@ use std::time::Duration;
 
 pub use id_file::read_ids;
 pub use preload::Progress;
-pub use source::{Attach, Column, Definition, Ids, not_attached};
+pub use source::{Attach, Column, DEFAULT_FALSE_POSITIVE_RATE, Definition, Ids, not_attached};
 use tokio::sync::oneshot;
 pub use upkeep::{BloomManager, Status};
 use weir_core::lookups::{CacheRead, CacheWrite, Cached, Check, Pages, PagesReply, Presence};
@@ -56,7 +56,7 @@ impl Lookups {
     }
 
     pub fn definition(&self, namespace: &Name, name: &str) -> Result<Definition> {
-        let followed = self.directory.find(namespace, name).map_err(Error::Invalid)?;
+        let followed = self.directory.find(namespace, name).map_err(Error::invalid)?;
         Ok(followed.definition.clone())
     }
 
@@ -82,7 +82,7 @@ impl Lookups {
         self.read_cache_within(namespace, reads, &Room::unlimited()).await
     }
 
-    /// A hit that does not fit in `room` gets [`Error::NoRoom`].
+    /// A hit that does not fit in `room` gets [`Error::no_room`].
     pub async fn read_cache_within(
         &self,
         namespace: &Name,
@@ -139,7 +139,7 @@ where
 {
     let run = |name: String, group| {
         let running = name.parse().map(|name| run(name, group));
-        async { running.map_err(Error::Invalid)?.await }
+        async { running.map_err(Error::invalid)?.await }
     };
     in_groups(operations, |operation| name_of(operation).to_owned(), run).await
 }

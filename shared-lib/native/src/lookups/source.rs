@@ -8,17 +8,20 @@ use serde::Serialize;
 use weir_core::lookups::IdKind;
 
 use crate::{
-    Error, Name, Postgres, Result,
+    Error, ErrorKind, Name, Postgres, Result,
     stores::{migrate, postgres::literal},
 };
 
+pub const DEFAULT_FALSE_POSITIVE_RATE: f64 = 1e-7;
 const PRUNE_BATCH_SIZE: i32 = 5000;
 const INSERT_BATCH_SIZE: usize = 20_000;
 
-/// A table and one of its columns. The table is written as in SQL; the column is its exact name.
+/// A table and one of its columns.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 pub struct Column {
+    /// As it is written in SQL, such as `shop.items`.
     pub table: String,
+    /// Its exact name, with no quotes.
     pub column: String,
 }
 
@@ -87,7 +90,7 @@ impl Attach {
         session.batch_execute(&(self.attach_statement(&self.watch)? + "commit")).await?;
         session.finish();
         let attached = Definition::find(source, &self.namespace, &self.name).await?;
-        attached.ok_or_else(|| Error::invalid(not_attached(&self.namespace, &self.name)))
+        attached.ok_or_else(|| not_attached(&self.namespace, &self.name))
     }
 
     fn attach_statement(&self, watch: &[Column]) -> Result<String> {
@@ -136,7 +139,7 @@ impl Definition {
         Ok(source.query(sql, &[]).await?.iter().filter_map(definition).collect())
     }
 
-    async fn find(source: &Postgres, namespace: &Name, name: &Name) -> Result<Option<Self>> {
+    pub async fn find(source: &Postgres, namespace: &Name, name: &Name) -> Result<Option<Self>> {
         let mut all = Self::all(source).await?.into_iter();
         Ok(all.find(|bloom| bloom.namespace == *namespace && bloom.name == *name))
     }
@@ -159,7 +162,7 @@ impl Definition {
             return Ok(());
         }
         migrate::apply(&self.source, migrate::FEED).await.map_err(|error| {
-            Error::invalid(format!("{error}; run `weir bloom status` once as its owner"))
+            Error::invalid(format!("{error}; the schema's owner must run `weir migrate`"))
         })
     }
 
@@ -191,8 +194,11 @@ impl Definition {
     }
 }
 
-pub fn not_attached(namespace: &str, name: &str) -> String {
-    format!("no bloom `{name}` is attached in the namespace `{namespace}`")
+pub fn not_attached(namespace: &str, name: &str) -> Error {
+    Error::new(
+        ErrorKind::NotFound,
+        format!("no bloom `{name}` is attached in the namespace `{namespace}`"),
+    )
 }
 
 /// Inserts the ids in canonical form, as requests look them up. If one is invalid, it inserts none.

@@ -14,22 +14,31 @@ use super::{
     preload::{Progress, preload},
     saved::{BloomStore, Manifest},
 };
-use crate::{Redis, Result, stores::now};
+use crate::{ErrorKind, Redis, Result, stores::now};
 
-/// A bloom as its operator sees it.
-#[derive(Debug, Serialize)]
+/// A bloom's size and readiness.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+#[deny(missing_docs)]
 pub struct Status {
+    /// The name that a lookup's `bloom` refers to.
     pub name: String,
+    /// The type of its ids.
     pub kind: IdKind,
+    /// Where its ids are. For a set, that is a table of Weir's own.
     #[serde(flatten)]
     pub column: Column,
     /// Why the bloom refuses nothing now, if that is so.
     pub not_ready: Option<String>,
+    /// About how many ids it holds.
     pub ids: u64,
+    /// How many it can hold before the service builds a larger one.
     pub capacity: u64,
+    /// Its size in Redis, in each replica and in each Envoy.
     pub bytes: usize,
+    /// The share of its bits that are set.
     pub fill: f64,
-    /// Estimated from `fill`.
+    /// The share of absent ids that pass, estimated from `fill`.
     pub false_positive_rate: f64,
 }
 
@@ -71,13 +80,14 @@ impl BloomManager {
 
     pub async fn status(&self) -> Result<Status> {
         let signature = match copy::signature(&self.definition).await {
-            Err(problem) if !problem.is_transient() => {
+            Err(problem) if problem.kind() == ErrorKind::Invalid => {
                 return Ok(self.describe(None, Some(problem.to_string())));
             }
             signature => signature?,
         };
         let copy = self.load(self.store.manifest().await?, &signature).await?;
-        let waiting = "it is not built yet, or the table has changed; `weir serve` builds it";
+        let waiting =
+            "it is not built yet, or the table has changed; a rebuild or the service builds it";
         Ok(self.describe(copy.as_ref(), copy.is_none().then(|| waiting.to_owned())))
     }
 

@@ -38,6 +38,11 @@ impl Change {
         &self.device
     }
 
+    /// The first client that it binds.
+    pub(super) fn bound(&self) -> Option<&str> {
+        self.bind.first().map(|client| &**client)
+    }
+
     pub fn set(&mut self, group: &str, value: &str) -> Result<()> {
         self.set.insert(group_name(group)?, text("tag value", value)?);
         Ok(())
@@ -79,7 +84,7 @@ fn text(what: &str, given: &str) -> Result<String> {
 }
 
 pub(super) fn group_name(given: &str) -> Result<String> {
-    let group = given.parse::<Name>().map_err(Error::Invalid)?.to_ascii_lowercase();
+    let group = given.parse::<Name>().map_err(Error::invalid)?.to_ascii_lowercase();
     if RESERVED_GROUPS.contains(&group.as_str()) {
         return Err(Error::invalid(format!("the tag group `{group}` is kept by Weir itself")));
     }

@@ -15,6 +15,9 @@ const MAX_BAD_EVENTS: usize = 1000;
 /// One event from the far future would outrank all that follow it.
 const MAX_CLOCK_SKEW_MS: u64 = 60_000;
 
+/// In 1973. A time in seconds is less, and would lose to every other event.
+const EARLIEST_MS: u64 = 100_000_000_000;
+
 #[derive(Clone)]
 pub struct EventWorker {
     registry: Registry,
@@ -35,7 +38,7 @@ impl EventWorker {
     async fn catch_up(&self) -> Result<()> {
         loop {
             let events = match self.fetch().await {
-                Err(Error::Redis(message)) if message.contains("NOGROUP") => {
+                Err(error) if error.is_redis_code("NOGROUP") => {
                     let create = ("CREATE", &self.stream, GROUP, "0", "MKSTREAM");
                     return self.registry.redis.run(redis::cmd("XGROUP").arg(create)).await;
                 }
@@ -124,9 +127,15 @@ fn parse(event: &StreamId) -> Result<Change> {
     let (added, sequence) = event.id.split_once('-').unwrap_or_default();
     let at = match field("at") {
         None => added.parse::<u64>().unwrap_or_default(),
-        Some(at) => at.parse().ok().filter(|at| *at <= now() / 1000 + MAX_CLOCK_SKEW_MS).ok_or(
-            Error::invalid("expected `at` in milliseconds since 1970, and not in the future"),
-        )?,
+        Some(at) => {
+            let plausible = EARLIEST_MS..=now() / 1000 + MAX_CLOCK_SKEW_MS;
+            let expected =
+                "expected `at` in milliseconds since 1970, not seconds, and not in the future";
+            at.parse()
+                .ok()
+                .filter(|at| plausible.contains(at))
+                .ok_or_else(|| Error::invalid(expected))?
+        }
     };
     let order = format!("{at:020}{added:0>20}{sequence:0>20}");
     let device = field("device").unwrap_or_default();

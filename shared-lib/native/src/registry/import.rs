@@ -1,140 +1,201 @@
 //! Reads devices from a CSV file, as a spreadsheet or a person would save it.
 
-use csv::{ReaderBuilder, StringRecord, Trim};
+use std::{borrow::Cow, collections::HashMap, fmt};
 
-use super::{Change, change::group_name};
-use crate::{Error, Result};
+use csv::{Position, ReaderBuilder, StringRecord, Trim};
+
+use super::{
+    Change,
+    header::{Column, Headings},
+};
+use crate::{Error, Result, spreadsheet};
 
 const SEPARATORS: [u8; 4] = *b",;\t|";
 const MAX_TITLE_LINES: usize = 20;
 
-#[derive(PartialEq)]
-enum Column {
-    Device,
-    Client,
-    Group(String),
-    Unnamed,
+/// Why none of a file is imported.
+#[derive(Debug, PartialEq)]
+pub struct BadFile {
+    message: String,
+    /// Whether renaming or skipping a column may mend it.
+    pub is_about_column: bool,
 }
 
-/// One change for each row. The header row needs a `device` column. `client` binds a client id, and
-/// each other column is a tag group. An empty cell changes nothing.
-///
-/// The whole file is checked first, so one invalid row means that none is applied.
-pub fn read_csv(file: &str) -> Result<impl Iterator<Item = Change>> {
-    let (separator, header_line, columns) = find_header(file)?;
-    let columns = std::sync::Arc::new(columns);
-    let changes = move || {
-        let columns = columns.clone();
-        let rows = rows(file, separator).skip_while(move |row| line_of(row) <= header_line);
-        let rows = rows.filter(|row| row.iter().any(|cell| !cell.is_empty()));
-        let change = move |row: &StringRecord| match repeats_header(&columns, row) {
-            Ok(false) => Some(change(&columns, row)),
-            repeats => repeats.err().map(Err),
+/// A file whose every row is sound.
+pub struct DeviceFile<'f> {
+    text: &'f str,
+    headings: &'f Headings,
+    separator: u8,
+    header: Position,
+    columns: Vec<Column>,
+    /// How many changes it has.
+    pub rows: usize,
+}
+
+/// The header row needs a `device` column. `client` binds a client id, and each other column is a
+/// tag group. An empty cell changes nothing.
+pub fn read_csv<'f>(text: &'f str, headings: &'f Headings) -> Result<DeviceFile<'f>, BadFile> {
+    let mut file = DeviceFile::at_header(text, headings)?;
+    let (mut count, mut bound) = (0, HashMap::<Box<str>, (Box<str>, u64)>::new());
+    for row in file.read() {
+        let (line, change) = row?;
+        if let Some(client) = change.bound() {
+            let (first, first_line) =
+                bound.entry(client.into()).or_insert_with(|| (change.device().into(), line));
+            if **first != *change.device() {
+                let device = change.device();
+                let cause = format!(
+                    "the client {client:?} is given to {device:?}, and on line {first_line} to {first:?}"
+                );
+                return Err(BadFile::at(line, cause, false));
+            }
+        }
+        count += 1;
+    }
+    file.rows = count;
+    Ok(file)
+}
+
+impl<'f> DeviceFile<'f> {
+    /// One for each row, with its line.
+    pub fn changes(&self) -> impl Iterator<Item = (u64, Change)> {
+        self.read().flatten()
+    }
+
+    /// What each column is read as.
+    pub fn column_names(&self) -> impl Iterator<Item = &str> {
+        self.columns.iter().filter_map(|column| match column {
+            Column::Device => Some("device"),
+            Column::Client => Some("client"),
+            Column::Group(group) => Some(&**group),
+            Column::Skipped | Column::Unnamed => None,
+        })
+    }
+
+    fn at_header(text: &'f str, headings: &'f Headings) -> Result<Self, BadFile> {
+        let candidates = SEPARATORS.into_iter().rev().flat_map(|separator| {
+            let first = records(text, separator).take(MAX_TITLE_LINES);
+            first.filter(|row| headings.has_device(row)).map(move |row| (separator, row))
+        });
+        let named = |row: &StringRecord| row.iter().filter(|cell| !cell.is_empty()).count();
+        let best = candidates
+            .max_by_key(|(_, row)| (named(row), std::cmp::Reverse(position(row).record())));
+        let (separator, row) = best.ok_or_else(|| BadFile {
+            message: "expected a header row with a `device` column, such as device,client,factory"
+                .into(),
+            is_about_column: true,
+        })?;
+        let header = position(&row);
+        if let Some(absent) = headings.absent_from(&row) {
+            return Err(BadFile::at(
+                header.line(),
+                format!("there is no column {absent:?}"),
+                false,
+            ));
+        }
+        let columns =
+            headings.columns(&row).map_err(|error| BadFile::at(header.line(), error, true))?;
+        Ok(Self { text, headings, separator, header, columns, rows: 0 })
+    }
+
+    fn read(&self) -> impl Iterator<Item = Result<(u64, Change), BadFile>> {
+        let rows = records(self.text, self.separator)
+            .skip_while(|row| position(row).record() <= self.header.record());
+        let is_read = |(place, cell): (usize, &str)| {
+            !cell.is_empty() && self.columns.get(place) != Some(&Column::Skipped)
         };
-        rows.filter_map(move |row| Some(change(&row)?.map_err(|error| at_line(&row, &error))))
-    };
-    changes().try_for_each(|change| change.map(drop))?;
-    Ok(changes().flatten())
+        rows.filter(move |row| row.iter().enumerate().any(is_read)).filter_map(|row| {
+            let line = self.line_of(&row);
+            match self.repeats_header(&row) {
+                Ok(true) => None,
+                Ok(false) => Some(self.change(&row, line).map(|change| (line, change))),
+                Err(error) => Some(Err(BadFile::at(line, error, false))),
+            }
+        })
+    }
+
+    /// The reader's position is where the row before ended, which may be before its line breaks.
+    fn line_of(&self, row: &StringRecord) -> u64 {
+        let rest = self.text.bytes().skip(position(row).byte() as usize);
+        let breaks =
+            rest.take_while(|byte| matches!(byte, b'\r' | b'\n')).filter(|&byte| byte == b'\n');
+        position(row).line() + breaks.count() as u64
+    }
+
+    /// Files that were joined repeat their header. Under another one, the rows would be misread.
+    fn repeats_header(&self, row: &StringRecord) -> Result<bool> {
+        let own = self.headings.has_device(row).then(|| self.headings.columns(row).ok()).flatten();
+        let Some(own) = own else { return Ok(false) };
+        // A device may have a tag whose value is "device", so that word alone makes no header.
+        let shared =
+            own.iter().filter(|&one| *one != Column::Unnamed && self.columns.contains(one));
+        let device_index = |all: &[Column]| all.iter().position(|one| *one == Column::Device);
+        match shared.count() > 1 || device_index(&own) == device_index(&self.columns) {
+            true if own != self.columns => {
+                Err(Error::invalid("this is a second header, with other columns"))
+            }
+            is_header => Ok(is_header),
+        }
+    }
+
+    fn change(&self, row: &StringRecord, line: u64) -> Result<Change, BadFile> {
+        let bad_row = |error| BadFile::at(line, error, false);
+        // Such as a footer, or a row with another separator, which would become a device.
+        if row.len() == 1 && self.columns.len() > 1 {
+            let cause =
+                format!("expected {} cells, found one: {:?}", self.columns.len(), row.as_slice());
+            return Err(BadFile::at(line, cause, false));
+        }
+        let device = self.columns.iter().zip(row).find(|(column, _)| **column == Column::Device);
+        let device = value(device.map_or("", |(_, cell)| cell));
+        let mut change = device.and_then(|device| Change::to(&device)).map_err(bad_row)?;
+        for (index, cell) in row.iter().enumerate().filter(|(_, cell)| !cell.is_empty()) {
+            match self.columns.get(index) {
+                Some(Column::Device | Column::Skipped) => {}
+                Some(Column::Client) => {
+                    value(cell).and_then(|it| change.bind(&it)).map_err(bad_row)?;
+                }
+                Some(Column::Group(group)) => {
+                    value(cell).and_then(|it| change.set(group, &it)).map_err(|error| {
+                        BadFile::at(line, format!("{error}, in the column `{group}`"), true)
+                    })?;
+                }
+                Some(Column::Unnamed) | None => {
+                    return Err(BadFile::at(
+                        line,
+                        format!("{cell:?} in column {} has no heading", index + 1),
+                        false,
+                    ));
+                }
+            }
+        }
+        Ok(change)
+    }
 }
 
-fn rows(file: &str, separator: u8) -> impl Iterator<Item = StringRecord> {
+fn value(cell: &str) -> Result<Cow<'_, str>> {
+    spreadsheet::check_not_rounded(cell).map(|()| spreadsheet::value(cell))
+}
+
+fn records(text: &str, separator: u8) -> impl Iterator<Item = StringRecord> {
     let mut reader = ReaderBuilder::new();
     reader.delimiter(separator).has_headers(false).flexible(true).trim(Trim::All);
     // Reading flexible rows from text cannot fail.
-    reader.from_reader(file.as_bytes()).into_records().flatten()
+    reader.from_reader(text.as_bytes()).into_records().flatten()
 }
 
-fn line_of(row: &StringRecord) -> u64 {
-    row.position().map_or(0, csv::Position::record)
+fn position(row: &StringRecord) -> Position {
+    row.position().cloned().unwrap_or_else(Position::new)
 }
 
-fn at_line(row: &StringRecord, error: &Error) -> Error {
-    Error::invalid(format!("line {}: {error}", row.position().map_or(0, csv::Position::line)))
-}
-
-fn find_header(file: &str) -> Result<(u8, u64, Vec<Column>)> {
-    let candidates = SEPARATORS.into_iter().rev().flat_map(|separator| {
-        let first = rows(file, separator).take(MAX_TITLE_LINES);
-        first.filter(|row| row.iter().any(is_device_heading)).map(move |row| (separator, row))
-    });
-    let named = |row: &StringRecord| row.iter().filter(|cell| !cell.is_empty()).count();
-    let best = candidates.max_by_key(|(_, row)| (named(row), std::cmp::Reverse(line_of(row))));
-    let (separator, header) = best.ok_or_else(|| {
-        Error::invalid(
-            "expected a header row with a `device` column, such as device,client,factory",
-        )
-    })?;
-    let columns = columns_of(&header).map_err(|error| at_line(&header, &error))?;
-    Ok((separator, line_of(&header), columns))
-}
-
-/// Files that were joined repeat their header. Under another one, the rows would be misread.
-fn repeats_header(columns: &[Column], row: &StringRecord) -> Result<bool> {
-    let own = row.iter().any(is_device_heading).then(|| columns_of(row).ok()).flatten();
-    let Some(own) = own else { return Ok(false) };
-    // A device may have a tag whose value is "device", so that word alone makes no header.
-    let shared = own.iter().filter(|&one| *one != Column::Unnamed && columns.contains(one));
-    let device_index = |all: &[Column]| all.iter().position(|one| *one == Column::Device);
-    match shared.count() > 1 || device_index(&own) == device_index(columns) {
-        true if own != columns => {
-            Err(Error::invalid("this is a second header, with other columns"))
-        }
-        is_header => Ok(is_header),
+impl BadFile {
+    fn at(line: u64, cause: impl fmt::Display, is_about_column: bool) -> Self {
+        Self { message: format!("line {line}: {cause}"), is_about_column }
     }
 }
 
-/// The header of a file that was joined to another keeps its byte-order mark.
-fn without_bom(cell: &str) -> &str {
-    cell.trim_start_matches('\u{feff}').trim_matches('"')
-}
-
-fn heading(cell: &str) -> String {
-    without_bom(cell).to_lowercase().split_whitespace().collect::<Vec<_>>().join("_")
-}
-
-fn is_device_heading(cell: &str) -> bool {
-    let names = ["device", "device_id", "device id", "device-id", "deviceid"];
-    names.iter().any(|name| without_bom(cell).eq_ignore_ascii_case(name))
-}
-
-fn columns_of(header: &StringRecord) -> Result<Vec<Column>> {
-    let mut columns = Vec::new();
-    for cell in header {
-        let column = match heading(cell).as_str() {
-            _ if is_device_heading(cell) => Column::Device,
-            "client" | "client_id" | "client-id" | "clientid" => Column::Client,
-            "" => Column::Unnamed,
-            group => Column::Group(group_name(group)?),
-        };
-        if column != Column::Unnamed && columns.contains(&column) {
-            return Err(Error::invalid(format!("the column {cell:?} is there twice")));
-        }
-        columns.push(column);
+impl fmt::Display for BadFile {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.message)
     }
-    Ok(columns)
-}
-
-fn change(columns: &[Column], row: &StringRecord) -> Result<Change> {
-    // Such as a footer, or a row with another separator, which would become a device.
-    if row.len() == 1 && columns.len() > 1 {
-        return Err(Error::invalid(format!(
-            "expected {} cells, found one: {:?}",
-            columns.len(),
-            row.as_slice()
-        )));
-    }
-    let device = columns.iter().zip(row).find(|(column, _)| **column == Column::Device);
-    let mut change = Change::to(device.map_or("", |(_, cell)| cell))?;
-    for (index, cell) in row.iter().enumerate().filter(|(_, cell)| !cell.is_empty()) {
-        match columns.get(index) {
-            Some(Column::Device) => {}
-            Some(Column::Client) => change.bind(cell)?,
-            Some(Column::Group(group)) => change.set(group, cell)?,
-            Some(Column::Unnamed) | None => {
-                let column = index + 1;
-                return Err(Error::invalid(format!("{cell:?} in column {column} has no heading")));
-            }
-        }
-    }
-    Ok(change)
 }

@@ -2,6 +2,8 @@
 
 mod change;
 mod events;
+mod export;
+mod header;
 mod import;
 mod presence;
 
@@ -9,7 +11,9 @@ use std::collections::{BTreeMap, HashMap};
 
 pub use change::Change;
 pub use events::EventWorker;
-pub use import::read_csv;
+pub use export::write_csv;
+pub use header::Headings;
+pub use import::{BadFile, DeviceFile, read_csv};
 use serde::Deserialize;
 use weir_core::tags::registry::{Changed, Changes, Device, Find, MAX_GROUPS, id_hash};
 
@@ -58,9 +62,20 @@ pub struct Entry {
 impl Entry {
     fn parse(id: String, json: &str) -> Result<Self> {
         let Stored { tags, clients, online } = serde_json::from_str(json)
-            .map_err(|_| Error::Redis("a device's record is garbled".to_owned()))?;
+            .map_err(|_| Error::redis("a device's record is garbled").lasting())?;
         Ok(Self { device: Device { id, tags, online }, clients: clients.into_keys().collect() })
     }
+}
+
+/// How far a list of changes got.
+#[derive(Debug, Default)]
+pub struct Applied {
+    pub count: usize,
+    /// For each change that was refused, why.
+    pub refused: Vec<String>,
+    /// How many changes, after all of those, were on their way when a store failed.
+    pub in_doubt: usize,
+    pub failure: Option<Error>,
 }
 
 /// A device's id and JSON.
@@ -130,16 +145,67 @@ impl Registry {
     /// Each change is atomic. One that would make a device too large is an error, and the others
     /// are still applied.
     pub async fn apply(&self, changes: impl IntoIterator<Item = Change>) -> Result<usize> {
-        let (mut changes, mut applied, mut refused) = (changes.into_iter(), 0, None);
+        let Applied { count, refused, failure, .. } = self.apply_all(changes, |_| {}).await;
+        failure.or(refused.into_iter().next().map(Error::invalid)).map_or(Ok(count), Err)
+    }
+
+    /// Applies the changes in order until a store fails. `progress` is told how many are done.
+    pub async fn apply_all(
+        &self,
+        changes: impl IntoIterator<Item = Change>,
+        progress: impl Fn(usize),
+    ) -> Applied {
+        let (mut changes, mut applied) = (changes.into_iter(), Applied::default());
         loop {
             let chunk: Vec<Change> = changes.by_ref().take(CHANGES_PER_CALL).collect();
             if chunk.is_empty() {
-                return refused.map_or(Ok(applied), Err);
+                return applied;
             }
-            let indexes: Vec<usize> = self.devices.change(&script_argument(&chunk)).await?;
-            let first = indexes.first().and_then(|&index| chunk.get(index));
-            refused = refused.or(first.map(|change| Error::invalid(too_large(change))));
-            applied += chunk.len();
+            match self.devices.change::<Vec<usize>>(&script_argument(&chunk)).await {
+                Ok(refused) => {
+                    applied.count += chunk.len() - refused.len();
+                    applied
+                        .refused
+                        .extend(refused.iter().filter_map(|&it| chunk.get(it)).map(too_large));
+                }
+                Err(error) => {
+                    return Applied { in_doubt: chunk.len(), failure: Some(error), ..applied };
+                }
+            }
+            progress(applied.count + applied.refused.len());
+        }
+    }
+
+    /// Every device that `is_wanted`, in the order of their ids. `progress` is told how many have
+    /// been read, and how many there are. Presence from MQTT connections is left out.
+    pub async fn all(
+        &self,
+        is_wanted: impl Fn(&Entry) -> bool,
+        progress: impl Fn(u64, u64),
+    ) -> Result<Vec<Entry>> {
+        self.sync().await?;
+        let key = self.key("devices");
+        let total = self.redis.run(&redis::Cmd::hlen(&key)).await?;
+        let (mut found, mut read, mut cursor) = (Vec::new(), 0, 0_u64);
+        loop {
+            let page: Vec<(Vec<u8>, String)>;
+            (cursor, page) =
+                self.redis.run(redis::cmd("HSCAN").arg((&key, cursor, "COUNT", 2000))).await?;
+            read += page.len() as u64;
+            // The collection's mark is in the same hash, under a name that no device can have.
+            for (id, json) in
+                page.into_iter().filter(|(id, _)| !id.iter().any(u8::is_ascii_control))
+            {
+                let entry = Entry::parse(String::from_utf8_lossy(&id).into_owned(), &json)?;
+                found.extend(Some(entry).filter(&is_wanted));
+            }
+            progress(read, total);
+            if cursor == 0 {
+                found.sort_unstable_by(|a, b| a.device.id.cmp(&b.device.id));
+                // A scan may give an entry twice.
+                found.dedup_by(|a, b| a.device.id == b.device.id);
+                return Ok(found);
+            }
         }
     }
 
@@ -148,7 +214,7 @@ impl Registry {
     async fn apply_events(&self, changes: &[Change]) -> Result<Vec<usize>> {
         let changes = script_argument(changes);
         match self.devices.change(&changes).await {
-            Err(Error::Redis(cause)) => Err(Error::Redis(cause)),
+            Err(error) if error.is_from_redis() => Err(error),
             Err(_) => self.devices.change_in_redis(&changes).await,
             refused => refused,
         }

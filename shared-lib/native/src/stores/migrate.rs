@@ -1,7 +1,7 @@
 //! Creates and upgrades Weir's tables, in the schema `weir`.
 
 use super::postgres::{Postgres, literal};
-use crate::{Error, Result};
+use crate::Result;
 
 /// A name and its SQL. A released migration never changes; a later one is added after it.
 pub type Migration = (&'static str, &'static str);
@@ -10,6 +10,7 @@ pub type Migration = (&'static str, &'static str);
 pub const LEDGER: &[Migration] = &[
     ("ledger-1", include_str!("migrations/ledger-1.sql")),
     ("ledger-2", include_str!("migrations/ledger-2.sql")),
+    ("ledger-3", include_str!("migrations/ledger-3.sql")),
 ];
 /// For the registry, overrides and calendar quotas, also in `--postgres`.
 pub const RECORDS: &[Migration] = &[
@@ -89,14 +90,17 @@ pub async fn applied(postgres: &Postgres, migrations: &[Migration]) -> Result<us
 /// It checks first, so that a role without CREATE can use a database that is up to date.
 pub async fn apply(postgres: &Postgres, migrations: &[Migration]) -> Result<()> {
     if applied(postgres, migrations).await? < migrations.len() {
-        run_script(postgres, &script(migrations)).await.map_err(|error| match error {
-            Error::Postgres(cause) => {
-                Error::Postgres(format!("cannot create or upgrade the schema `weir`: {cause}"))
-            }
-            other => other,
-        })?;
+        let applied = run_script(postgres, &script(migrations)).await;
+        applied.map_err(|error| error.during("cannot create or upgrade the schema `weir`"))?;
     }
     Ok(())
+}
+
+/// Makes or upgrades all that `weir serve` keeps in a database. The feed is only upgraded, since a
+/// database gets it with its first bloom.
+pub async fn migrate_all(postgres: &Postgres) -> Result<()> {
+    apply(postgres, &[LEDGER, RECORDS].concat()).await?;
+    if applied(postgres, FEED).await? > 0 { apply(postgres, FEED).await } else { Ok(()) }
 }
 
 pub async fn run_script(postgres: &Postgres, script: &str) -> Result<()> {

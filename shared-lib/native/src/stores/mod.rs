@@ -32,10 +32,14 @@ pub(crate) fn uptime() -> weir_core::time::Instant {
     weir_core::time::Instant::default() + START.elapsed()
 }
 
-/// The program's TLS cryptography, which the Redis client also looks up.
+/// The TLS cryptography that the program has chosen, or else ring.
 #[allow(deprecated, reason = "ring lacks post-quantum key exchange, but builds in seconds")]
 fn tls_provider() -> Arc<CryptoProvider> {
-    // This fails if the program has already chosen, and that choice stands.
-    let _ = ring::default_provider().install_default();
     CryptoProvider::get_default().cloned().unwrap_or_else(|| ring::default_provider().into())
+}
+
+/// The Redis client takes no provider of its own. So the process needs one, once it connects by TLS.
+fn ensure_default_tls_provider() {
+    // This fails if the program has already chosen, and that choice stands.
+    _ = CryptoProvider::clone(&tls_provider()).install_default();
 }

@@ -90,7 +90,7 @@ impl Postgres {
         let Ok(rows) = rows else {
             // Drop the idle connections too: if the server is gone, each would time out in turn.
             self.pool.retain(|_, _| false);
-            return Err(Error::Postgres(format!("no answer within {TIMEOUT:?}")));
+            return Err(Error::postgres(format!("no answer within {TIMEOUT:?}")));
         };
         let rows = rows?;
         session.check_replicated()?;
@@ -99,7 +99,7 @@ impl Postgres {
     }
 
     pub(crate) async fn session(&self) -> Result<Session> {
-        Ok(Session(Some(self.pool.get().await?)))
+        Ok(Session(Some(self.pool.get().await.map_err(crate::error::from_pool)?)))
     }
 }
 
@@ -110,8 +110,7 @@ pub(crate) struct Session(Option<Object<Server>>);
 impl Session {
     /// Fails if a commit that reported success could still be undone by a failover.
     pub fn check_replicated(&self) -> Result<()> {
-        let cancelled =
-            || Error::Postgres("the wait for the synchronous standby was cancelled".to_owned());
+        let cancelled = || Error::postgres("the wait for the synchronous standby was cancelled");
         (!self.connection().has_unreplicated_commit()).then_some(()).ok_or_else(cancelled)
     }
 

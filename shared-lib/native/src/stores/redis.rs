@@ -52,7 +52,6 @@ impl Redis {
     /// Takes `redis://HOST`, `redis+cluster://HOST,…` or `redis+sentinel://HOST,…/MASTER`, each
     /// also as `rediss`. It connects on first use.
     pub fn new(url: &str) -> Result<Self> {
-        super::tls_provider();
         Ok(Self::to(Topology::parse(url)?.into()))
     }
 
@@ -164,7 +163,7 @@ impl Redis {
                 (reply, ..) => reply,
             }
         });
-        parse(task.await.map_err(|error| Error::Redis(error.to_string()))??)
+        parse(task.await.map_err(|error| Error::redis(error.to_string()))??)
     }
 
     async fn send(&self, request: &Request) -> RedisResult<Value> {
@@ -189,7 +188,7 @@ fn with_source(by_hash: &Cmd, source: &str) -> Cmd {
 
 fn parse<T: FromRedisValue>(value: Value) -> Result<T> {
     // The parser's own message quotes the value, which may be a stored answer.
-    T::from_redis_value(value).map_err(|_| Error::Redis("a reply of the wrong shape".to_owned()))
+    T::from_redis_value(value).map_err(|_| Error::redis("a reply of the wrong shape").lasting())
 }
 
 pub(crate) fn to_json(value: &impl Serialize) -> String {

@@ -71,12 +71,17 @@ impl Topology {
 
 impl Server {
     pub async fn connect(&self) -> RedisResult<MultiplexedConnection> {
+        let is_tls = |info: &ConnectionInfo| matches!(info.addr(), ConnectionAddr::TcpTls { .. });
+        let (Self::Fixed(login) | Self::Sentinel { login, .. }) = self;
+        if is_tls(login) {
+            super::ensure_default_tls_provider();
+        }
         let client = match self {
             Self::Fixed(info) => Client::open((**info).clone())?,
             Self::Sentinel { sentinels, master, login } => {
                 let mut node = SentinelNodeConnectionInfo::default()
                     .set_redis_connection_info(login.redis_settings().clone());
-                if matches!(login.addr(), ConnectionAddr::TcpTls { .. }) {
+                if is_tls(login) {
                     node = node.set_tls_mode(TlsMode::Secure);
                 }
                 let mut sentinel = Sentinel::build(sentinels.clone())?;

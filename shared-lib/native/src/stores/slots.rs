@@ -86,10 +86,10 @@ impl Slot {
         });
         let Some(deadline) = deadline else { return call.await };
         if deadline <= began {
-            return Err(Error::Redis("not asked, because the deadline had passed".to_owned()));
+            return Err(Error::redis("not asked, because the deadline had passed"));
         }
         if self.state().overdue_calls > 0 {
-            return Err(Error::Redis("not asked, because an earlier call is overdue".to_owned()));
+            return Err(Error::redis("not asked, because an earlier call is overdue"));
         }
         if let Ok(reply) = timeout_at(deadline.into(), &mut call).await {
             return reply;
@@ -104,7 +104,7 @@ impl Slot {
                 }
             });
         }
-        Err(Error::Redis("no answer by the deadline".to_owned()))
+        Err(Error::redis("no answer by the deadline"))
     }
 
     /// See [`Probe`].
@@ -116,7 +116,7 @@ impl Slot {
             Ok(written) => written,
             // The write may be queued behind work that is getting done.
             Err(_) if self.has_just_served() => Ok(()),
-            Err(_) => Err(Error::Redis(format!("no answer within {:?}", Probe::STORE_TIMEOUT))),
+            Err(_) => Err(Error::redis(format!("no answer within {:?}", Probe::STORE_TIMEOUT))),
         }
     }
 

@@ -1,13 +1,20 @@
 //! What must hold of each reader on any text. The fuzz targets and the property tests share these.
 
-use weir::{Redis, lookups::read_ids, registry::read_csv};
 use weir_core::lookups::IdKind;
+use weir_native::{
+    Redis,
+    lookups::read_ids,
+    registry::{Headings, read_csv},
+};
 
 pub const ALL: [fn(&str); 3] = [devices, ids, urls];
 
 /// A byte-order mark changes nothing.
 pub fn devices(file: &str) {
-    let read = |file: &str| read_csv(file).map(Vec::from_iter).ok();
+    let read = |file: &str| {
+        let headings = Headings::default();
+        read_csv(file, &headings).ok().map(|file| Vec::from_iter(file.changes().map(|(_, it)| it)))
+    };
     let changes = read(file);
     if !file.starts_with('\u{feff}') {
         assert_eq!(changes, read(&format!("\u{feff}{file}")));

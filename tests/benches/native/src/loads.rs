@@ -9,10 +9,7 @@ use anyhow::Result;
 use bytes::Bytes;
 use futures_util::future::try_join_all;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
-use weir::{
-    Postgres, Redis,
-    idempotency::{AnswerKeys, Idempotency, Messages, Turn},
-};
+use weir::{Message, Turn, Weir};
 
 pub struct Plan {
     callers: usize,
@@ -110,13 +107,10 @@ pub async fn mqtt(address: &str, in_flight: u8, plan: Plan) -> Result<()> {
 
 /// Claims of new messages, one to a call, as a consumer makes them.
 pub async fn claims(redis: &str, postgres: &str, plan: Plan) -> Result<()> {
-    let (redis, postgres) = (Redis::new(redis)?, Postgres::new(postgres)?);
-    let idempotency = Idempotency::new(redis, Some(postgres), AnswerKeys::default());
-    idempotency.migrate().await?;
-    let namespace = "shop".parse().map_err(anyhow::Error::msg)?;
-    let messages = Messages::new(idempotency, namespace, "billing");
+    let billing =
+        Weir::builder("shop").postgres(postgres).redis(redis).open().await?.consumer("billing");
     plan.run(async |number| {
-        let turn = messages.claim(&number.to_string(), br#"{"total":30}"#).await?;
+        let turn = billing.claim(Message::new(&number.to_string(), br#"{"total":30}"#)).await?;
         Ok(matches!(turn, Turn::First(_)))
     })
     .await

@@ -2,14 +2,14 @@
 
 use std::time::{Duration, Instant};
 
-use weir::{
-    idempotency::{AnswerKeys, Idempotency, Store},
-    limits::{Limiter, Prober},
-};
 use weir_core::{
     SECOND,
     limits::{Charge, Charges, Quota, Ruling, Shard},
     outage::Probe,
+};
+use weir_native::{
+    idempotency::{AnswerKeys, Idempotency, Store},
+    limits::{Limiter, Prober},
 };
 use weir_tests::{Redis, eventually, free_address, sleep_ms};
 
@@ -76,7 +76,7 @@ async fn connections_made(node: &Redis) -> u32 {
 #[tokio::test]
 async fn the_other_nodes_go_on_deciding_over_the_same_connections() {
     let (nodes, url) = three_primaries().await;
-    let redis = weir::Redis::new(&url).unwrap();
+    let redis = weir_native::Redis::new(&url).unwrap();
     let (limiter, timeout) = (Limiter::new(redis.clone()), Duration::from_secs(2));
     assert_eq!(batch(&limiter, timeout * 5).await, vec![Ok(SIZE - 1); 3]);
     let connections = connections_made(&nodes[0]).await;
@@ -136,7 +136,7 @@ async fn work_whose_deadline_has_passed_is_never_sent() {
 async fn keys_in_redis_on_the_other_nodes_go_on_being_claimed() {
     let (nodes, url) = three_primaries().await;
     let idempotency =
-        Idempotency::new(weir::Redis::new(&url).unwrap(), None, AnswerKeys::default());
+        Idempotency::new(weir_native::Redis::new(&url).unwrap(), None, AnswerKeys::default());
     let won = async |keys: std::ops::Range<usize>| {
         let claims = keys.map(|key| claim(Store::Redis, key)).collect();
         let decided =

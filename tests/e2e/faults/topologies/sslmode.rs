@@ -5,10 +5,10 @@ use weir_tests::Postgres;
 use super::{Certificates, standalone::postgres_with_tls};
 
 /// Whether a connection with these options uses TLS, as the server sees it.
-async fn uses_tls(postgres: &Postgres, login: &str, options: &str) -> weir::Result<bool> {
+async fn uses_tls(postgres: &Postgres, login: &str, options: &str) -> weir_native::Result<bool> {
     let (address, name) = (postgres.address, rand::random::<u64>());
     let url = format!("postgres://{login}@{address}/postgres?application_name={name}{options}");
-    let client = weir::Postgres::new(&url)?;
+    let client = weir_native::Postgres::new(&url)?;
     client.ping().await?;
     let sql = format!(
         "select ssl from pg_stat_ssl join pg_stat_activity using (pid) where application_name = '{name}'"

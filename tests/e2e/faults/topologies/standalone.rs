@@ -59,7 +59,8 @@ async fn a_certificate_from_a_stranger_or_for_another_name_is_refused() {
         [(&stranger, "invalid peer certificate"), (&served, "not valid for name")]
     {
         for mode in ["require", "verify-full"] {
-            let refused = weir::Postgres::new(&url(&postgres, mode, trusted)).unwrap().ping().await;
+            let refused =
+                weir_native::Postgres::new(&url(&postgres, mode, trusted)).unwrap().ping().await;
             let error = refused.unwrap_err().to_string();
             assert!(error.contains(cause), "{error}");
         }

@@ -1,23 +1,16 @@
 //! `weir doctor`: reads a running Envoy and the stores, and changes nothing.
 
-mod detach;
-mod filter;
-mod installed;
-mod proxy;
-mod report;
-mod routes;
-mod search;
+mod envoy;
 mod stores;
 mod version;
 
 use anyhow::{Result, ensure};
 
 use crate::{
+    checks::{Level, Report},
     output::Output,
     stores::{PostgresArgs, RedisArgs, SourceArgs},
 };
-use proxy::Proxy;
-use report::{Level, Report};
 
 #[derive(clap::Args)]
 #[command(mut_arg("redis", |redis| redis.required(false)))]
@@ -37,11 +30,8 @@ pub async fn run(args: &Args, output: Output) -> Result<()> {
     let mut report = Report::default();
     let mut configs = Vec::new();
     if let Some(address) = &args.envoy {
-        match Proxy::read(address).await {
-            Ok(proxy) => {
-                version::check(&proxy.version, &mut report);
-                configs = filter::check_all(&proxy, &mut report);
-            }
+        match envoy::check(address, &mut report).await {
+            Ok(found) => configs = found,
             Err(error) => report.add(Level::Problem, "envoy", format!("{error:#}")),
         }
     }

@@ -2,21 +2,21 @@
 
 use std::{collections::BTreeSet, time::Duration};
 
-use weir::{
+use weir_core::config::Policy;
+use weir_native::{
     Postgres, Redis,
     idempotency::{Idempotency, Store},
     lookups::{BloomManager, Definition},
 };
-use weir_core::config::Policy;
 
-use super::report::{
+use crate::checks::{
     Level::{self, Problem},
     Report,
 };
 
 const TIMEOUT: Duration = Duration::from_secs(10);
 
-async fn with_timeout<T>(work: impl Future<Output = weir::Result<T>>) -> anyhow::Result<T> {
+async fn with_timeout<T>(work: impl Future<Output = weir_native::Result<T>>) -> anyhow::Result<T> {
     Ok(tokio::time::timeout(TIMEOUT, work).await??)
 }
 
@@ -39,8 +39,8 @@ pub async fn check_schema(postgres: &Postgres, configs: &[Policy], report: &mut 
     if let Ok(false) = with_timeout(Idempotency::is_migrated(postgres)).await {
         let is_needed =
             configs.iter().flat_map(|it| &it.idempotency).any(|rule| rule.store == Store::Postgres);
-        let finding = "the ledger's tables are missing or old, so new keys get 503; `weir key list` as \
-                       the schema's owner makes them, or says why it cannot";
+        let finding = "the ledger's tables are missing or old, so new keys get 503; run `weir migrate` as \
+                       the schema's owner";
         report.add(if is_needed { Problem } else { Level::Warning }, "schema", finding);
     }
 }

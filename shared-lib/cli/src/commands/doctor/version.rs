@@ -1,6 +1,6 @@
 //! Which versions of Envoy can hold a request.
 
-use super::report::{Level, Report};
+use crate::checks::{Level, Report};
 
 /// The first minor version with `allow_on_headers_stop_iteration`.
 const MIN_MINOR: u32 = 36;

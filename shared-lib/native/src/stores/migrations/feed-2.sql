@@ -23,8 +23,9 @@ begin
 end
 $function$;
 
--- For the triggers of feed-1 the signature is unchanged, so saved blooms stay good. `problem` is
--- also set for a column whose values the trigger does not see as a query does.
+-- A failover or a restore shows in the server's start time. The WAL's timeline would add nothing, and
+-- Aurora refuses to tell it. `problem` is also set for a column whose values the trigger does not
+-- see as a query does.
 create or replace function weir.signature(bloom_id integer, out signature text, out problem text)
 language plpgsql stable
 set plan_cache_mode = force_generic_plan
@@ -50,7 +51,6 @@ begin
             extract(epoch from pg_postmaster_start_time()),
             -- Recovery from one backend's crash shows only here, and may give an xid out again.
             (select extract(epoch from stats_reset) from pg_stat_bgwriter),
-            left(pg_walfile_name(pg_current_wal_lsn()), 8),
             (select relfilenode from pg_class where oid = 'weir.feed'::regclass),
             string_agg(
                 concat_ws(':', relation, link, c.relfilenode, a.xmin, t.xmin, p.xmin, s.xmins), ' '
