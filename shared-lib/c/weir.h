@@ -95,7 +95,7 @@ typedef struct weir_message_t {
   const char *consumer;
   // The id that the message's producer gave it.
   const char *id;
-  // JSON is compared by its meaning, and anything else by its bytes.
+  // JSON is compared by its meaning, and anything else by its bytes. NULL is JSON's `null`, as in the API.
   const uint8_t *payload;
   size_t payload_size;
   // 32 random hex digits, new for each delivery. After a transient error, claim again under the

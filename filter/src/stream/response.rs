@@ -42,6 +42,14 @@ impl Stream {
         self.state.borrow_mut().response.meters.push(meter);
     }
 
+    /// For an answer that has come after its client has gone.
+    pub fn meter(&self, answer: &Answer) {
+        for meter in &mut self.state.borrow_mut().response.meters {
+            meter.read_head(answer);
+            meter.read_chunk(&answer.body);
+        }
+    }
+
     /// Waits for the response to end, or the stream. Gives the meters, in the order that they came.
     pub async fn meters(&self) -> Vec<Meter> {
         self.until(|State { response, closed, .. }| {

@@ -17,7 +17,7 @@ pub struct Message {
     pub consumer: *const c_char,
     /// The id that the message's producer gave it.
     pub id: *const c_char,
-    /// JSON is compared by its meaning, and anything else by its bytes.
+    /// JSON is compared by its meaning, and anything else by its bytes. NULL is JSON's `null`, as in the API.
     pub payload: *const u8,
     pub payload_size: usize,
     /// 32 random hex digits, new for each delivery. After a transient error, claim again under the
@@ -79,7 +79,8 @@ pub unsafe extern "C" fn weir_claim(
         let consumer =
             configured(handle.weir.consumer(&text(message.consumer, "consumer")?), message);
         let id = text(message.id, "id")?;
-        let payload = array(message.payload, message.payload_size, "payload")?.to_vec();
+        let payload = array(message.payload, message.payload_size, "payload")?;
+        let payload = if message.payload.is_null() { b"null" } else { payload }.to_vec();
         let attempt =
             optional_text(message.attempt, "attempt")?.map(|it| it.parse()).transpose()?;
         *claim = to_c(handle.run(async move {

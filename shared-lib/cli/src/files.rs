@@ -25,7 +25,7 @@ fn encoding(label: &str) -> Result<&'static Encoding, &'static str> {
 impl EncodingArg {
     pub fn read(&self, path: &Path) -> Result<String> {
         let remedy = "if it is a spreadsheet, such as .xlsx, save as CSV; if it is text in another \
-                      encoding, give --encoding, such as gbk or windows-1252";
+                      encoding, give --encoding, such as gbk, windows-1252 or utf-16le";
         read_as(path, self.encoding, remedy)
     }
 }
@@ -45,7 +45,12 @@ fn read_as(path: &Path, encoding: &'static Encoding, remedy: &str) -> Result<Str
     };
     read.with_context(|| format!("cannot read {}", path.display()))?;
     let (text, used, is_malformed) = encoding.decode(&bytes);
-    ensure!(!is_malformed, "{} is not {} text; {remedy}", path.display(), used.name());
+    ensure!(
+        !is_malformed && !text.contains('\0'),
+        "{} is not {} text; {remedy}",
+        path.display(),
+        used.name()
+    );
     Ok(text.into_owned())
 }
 

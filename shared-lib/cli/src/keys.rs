@@ -1,10 +1,11 @@
 //! Idempotency keys, as the commands and the service's API find and show them.
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, BTreeSet},
     time::{Duration, SystemTime},
 };
 
+use percent_encoding::percent_decode_str;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use weir_core::{
@@ -68,6 +69,12 @@ pub struct KeyDetails {
     replayable: bool,
 }
 
+impl KeySummary {
+    fn is_message(&self) -> bool {
+        self.request.starts_with("message ")
+    }
+}
+
 impl Keys {
     pub async fn list(&self, state: Option<KeyState>, count: u32) -> Result<Vec<KeySummary>> {
         let state = state.map(|state| match state {
@@ -83,10 +90,7 @@ impl Keys {
         let entry = self.find(known).await?;
         let summary = self.summary(&entry);
         // A message's result is any bytes.
-        let answer = self
-            .stores
-            .answer(&self.namespace, &entry)
-            .filter(|_| !summary.request.starts_with("message "));
+        let answer = self.stores.answer(&self.namespace, &entry).filter(|_| !summary.is_message());
         let answer = answer.and_then(|bytes| Answer::decode(&bytes).ok());
         Ok(KeyDetails {
             summary,
@@ -109,13 +113,20 @@ impl Keys {
         ran: bool,
         answer: Option<(u16, Option<String>)>,
     ) -> Result<()> {
+        let entry = self.find(known).await?;
+        if answer.is_some() && self.summary(&entry).is_message() {
+            return Err(Error::new(
+                ErrorKind::Invalid,
+                "a message has no status or body to replay",
+            ));
+        }
         let answer = answer.map(|(status, body)| {
             let headers =
                 Headers::from_iter(body.iter().map(|_| ("content-type", "application/json")));
             Answer::new(status, headers, body.unwrap_or_default().into()).encode()
         });
         let resolution = if ran { Resolution::Ran(answer) } else { Resolution::DidNotRun };
-        self.stores.resolve(&self.namespace, self.find(known).await?.key, resolution).await
+        self.stores.resolve(&self.namespace, entry.key, resolution).await
     }
 
     pub async fn forget(&self, known: &Known) -> Result<()> {
@@ -135,18 +146,25 @@ impl Keys {
                 (vec![text.parse().map_err(|_| invalid(expected))?], "")
             }
             (None, count @ ..=MAX_CALLER_TAGS) => {
-                let key = |from_jwt: usize| {
+                // `weir key list` shows values escaped, and a client may send a cookie so.
+                let unescaped = |(name, value): (&String, &String)| {
+                    (name.clone(), percent_decode_str(value).decode_utf8_lossy().into_owned())
+                };
+                let spellings =
+                    BTreeSet::from([caller.clone(), caller.iter().map(unescaped).collect()]);
+                let key = |caller: &BTreeMap<String, String>, from_jwt: usize| {
                     let tags = caller.iter().enumerate().map(|(place, (name, value))| {
                         let issuer = issuer.as_deref().filter(|_| from_jwt >> place & 1 == 1);
                         [&**name, issuer.unwrap_or_default(), value]
                     });
                     written_key(&self.namespace, tags, text.trim().trim_matches('"'))
                 };
-                let advice =
-                    "; give each of the rule's `caller` tags, and for one from a JWT its issuer";
+                let subsets = (0..if issuer.is_some() { 1 << count } else { 1 }).rev();
+                let keys = subsets
+                    .flat_map(|from_jwt| spellings.iter().map(move |caller| key(caller, from_jwt)));
                 (
-                    (0..if issuer.is_some() { 1 << count } else { 1 }).rev().map(key).collect(),
-                    advice,
+                    keys.collect(),
+                    "; give each of the rule's `caller` tags, and for one from a JWT its issuer",
                 )
             }
             (None, _) => return Err(invalid("expected at most 8 tags")),
@@ -156,6 +174,11 @@ impl Keys {
                 return Ok(entry);
             }
         }
+        let advice = if self.stores.has_ledger() {
+            advice
+        } else {
+            "; Postgres was not given, so only Redis was searched"
+        };
         Err(Error::new(
             ErrorKind::NotFound,
             format!("there is no such key, or it has expired{advice}"),

@@ -52,7 +52,12 @@ fn an_ambiguous_device_csv_names_the_line_and_the_cause() {
             "device,client\nd1,c\nd1,c\nd2,c\n",
             "line 4: the client \"c\" is given to \"d2\", and on line 2 to \"d1\"",
         ),
-        ("device,town\nd1,\"Bern\nd2,Basel\n", "line 2: expected a tag value"),
+        ("device,town\nd1,\"Bern\nd2,Basel\n", "line 2: a quote opens a cell"),
+        ("device,town\nd1,\"5 inch\nd2,\"7 inch\n", "line 2: a quote opens a cell"),
+        (
+            "device,kind\nd1,sensor\nd2,device,spare\n",
+            "line 3: \"spare\" in column 3 has no heading",
+        ),
     ] {
         assert!(
             devices(file).is_err_and(|error| error.starts_with(expected)),

@@ -131,7 +131,7 @@ async fn what_a_detached_request_lacks_and_unsafe_retries_are_named() {
                 });
             });
         });
-        let stack = setup.start().await;
+        let stack = setup.postgres().start().await;
         let found = faults(&format!("--envoy {}", stack.envoy.admin.address)).await;
         assert_eq!(found, [expected, "problem retries", "warning route_names"]);
     }
@@ -146,7 +146,7 @@ async fn a_token_that_leaves_no_trace_and_a_redirect_past_authentication_are_nam
         provider.as_object_mut().unwrap().remove("payload_in_metadata");
         envoy.edit_routes(|routes| routes[0]["route"]["internal_redirect_policy"] = json!({}));
     });
-    let stack = setup.start().await;
+    let stack = setup.postgres().start().await;
     let found = faults(&format!("--envoy {}", stack.envoy.admin.address)).await;
     assert_eq!(found, ["problem detach", "problem credential"]);
 }
@@ -156,7 +156,7 @@ async fn replicas_with_no_health_check_are_named() {
     let setup = Setup::new(json!({})).replicas(2).envoy(|envoy| {
         envoy.cluster("weir").as_object_mut().unwrap().remove("health_checks").unwrap();
     });
-    let stack = setup.start().await;
+    let stack = setup.postgres().start().await;
     let found = faults(&format!("--envoy {}", stack.envoy.admin.address)).await;
     assert_eq!(found, ["warning ejection"]);
 }
@@ -183,10 +183,24 @@ async fn a_small_buffer_a_bypass_a_late_filter_and_mirroring_are_named() {
             routes[0]["route"]["request_mirror_policies"] = json!([{ "cluster": "application" }]);
         });
     });
-    let stack = setup.start().await;
+    let stack = setup.postgres().start().await;
     let found = faults(&format!("--envoy {}", stack.envoy.admin.address)).await;
     assert_eq!(
         found,
         ["problem buffer", "problem upgrades", "problem detach", "problem mirroring"]
     );
+}
+
+#[tokio::test]
+async fn a_disabled_filter_and_a_service_that_lacks_a_store_or_has_died_are_named() {
+    let setup = Setup::new(json!({ "idempotency": [{ "name": "all", "caller": ["user"] }] })).envoy(|envoy| {
+        let off = json!({ "@type": "type.googleapis.com/envoy.config.route.v3.FilterConfig", "disabled": true });
+        envoy.edit_routes(|routes| routes[1]["typed_per_filter_config"] = json!({ "weir": off }));
+    });
+    let stack = setup.start().await;
+    let arguments = format!("--envoy {}", stack.envoy.admin.address);
+    assert_eq!(faults(&arguments).await, ["warning disabled", "problem service"]);
+    stack.service.process.kill();
+    let said = weir(&format!("doctor {arguments}")).await.stdout;
+    assert!(String::from_utf8_lossy(&said).contains("refuses connections"));
 }

@@ -151,6 +151,7 @@ async fn every_listener_is_guarded_through_its_own_routes_and_policy_changes_wit
         (&*first.path, first.header("x-zip"), first.header("x-beta")),
         ("/public/orders", Some("007"), Some("on"))
     );
+    assert_eq!(first.header("x-version"), Some("1.10"));
     assert_eq!(site.order_as_partner("partner").await.path, "/partners/orders");
     assert_eq!(detached(&envoy).await, 3);
 
@@ -173,6 +174,11 @@ async fn every_listener_is_guarded_through_its_own_routes_and_policy_changes_wit
     for (wrong, reason) in [
         (json!({ "limits": 1 }), "limits"),
         (json!({ "grpc_replay": true }), "no route has the path"),
+        (
+            json!({ "idempotency": [with(policy(9)["idempotency"][0].take(), json!({ "detach": { "cluster": "weir-detached", "timeout": "1h" } }))] }),
+            "longer `detach.timeout`",
+        ),
+        (json!({ "service": { "cluster": "weir", "token_env": "OTHER" } }), "no token"),
         (json!({ "service": { "cluster": "other" } }), "unknown to Envoy"),
         (json!({ "idempotency": [{ "name": "all", "caller": ["user"] }] }), "is mirrored"),
     ] {
@@ -208,6 +214,52 @@ async fn a_route_that_reads_the_tls_connection_never_leaves_a_clients_value() {
 }
 
 #[tokio::test]
+async fn nor_does_a_clusters_filter_that_reads_it() {
+    let site = Site::start().await;
+    let header = json!({ "header": { "key": "x-origin", "value": "%DOWNSTREAM_TLS_VERSION%" }, "append_action": "OVERWRITE_IF_EXISTS_OR_ADD" });
+    let options = json!({ "envoy.extensions.upstreams.http.v3.HttpProtocolOptions": {
+        "@type": "type.googleapis.com/envoy.extensions.upstreams.http.v3.HttpProtocolOptions",
+        "explicit_http_config": { "http_protocol_options": {} },
+        "http_filters": [
+            http_filter("header_mutation.v3.HeaderMutation", json!({ "mutations": { "request_mutations": [{ "append": header }] } })),
+            http_filter("upstream_codec.v3.UpstreamCodec", json!({})),
+        ],
+    } });
+    let cluster =
+        format!("- name: shop\n      typed_extension_protocol_options: {options}\n      load");
+    let envoy = site
+        .run(
+            &site
+                .render(&policy(2), &site.yaml.replace("- name: shop\n      load", &cluster), "")
+                .await,
+        )
+        .await;
+    assert!(site.order_as_partner("k").await.header("x-origin").unwrap().starts_with("TLSv1"));
+    assert_eq!(detached(&envoy).await, 0);
+}
+
+#[tokio::test]
+async fn rendering_again_takes_new_keys_and_leaves_a_running_envoys_files_alone() {
+    let directory = TempDir::new().unwrap();
+    let path = |name: &str| directory.path().join(name).display().to_string();
+    fs::write(path("weir.json"), policy(2).to_string()).unwrap();
+    fs::write(path("keys.json"), jwt::keys().to_string()).unwrap();
+    let render = async |flags: &str| {
+        let words = format!(
+            "render envoy {} --jwks {} --ecds {} {flags}",
+            path("weir.json"),
+            path("keys.json"),
+            path("filters")
+        );
+        String::from_utf8(weir(&words).await.stdout).unwrap()
+    };
+    fs::write(path("envoy.yaml"), render("--issuer retired").await).unwrap();
+    let second = render(&format!("--issuer current --into {}", path("envoy.yaml"))).await;
+    assert!(second.contains("current") && !second.contains("retired"), "{second}");
+    assert_eq!(fs::read_dir(path("filters")).unwrap().count(), 2);
+}
+
+#[tokio::test]
 async fn all_else_stays_as_it_was() {
     let site = Site::start().await;
     let only_limits = json!({ "namespace": "shop", "limits": [{ "name": "all", "window": { "max": 1, "period": "1s" } }] });
@@ -220,8 +272,10 @@ async fn all_else_stays_as_it_was() {
         "/static_resources/listeners/0/filter_chains/0/filters/0/typed_config/http_filters",
     );
     assert_eq!(filters.unwrap().as_array_mut().unwrap().remove(1)["name"], "weir");
-    let respelled =
-        yaml.replace("socketAddress", "socket_address").replace("typedConfig", "typed_config");
+    let respelled = yaml
+        .replace("1.10 ", "'1.10' ")
+        .replace("socketAddress", "socket_address")
+        .replace("typedConfig", "typed_config");
     let respelled = respelled.replace("filterChains:\n       ", "filter_chains:\n      -");
     assert_eq!(rendered, serde_saphyr::from_str::<Value>(&respelled).unwrap());
 }
@@ -234,6 +288,19 @@ async fn what_cannot_be_made_safe_is_refused_with_the_reason() {
         (ORIGIN, "%FILTER_STATE(user:PLAIN)%", "", "x-origin from %FILTER_STATE"),
         (first_route, "cluster: shop, requestMirrorPolicies: { cluster: shop }", "", "is mirrored"),
         (first_route, "cluster: shop, internal_redirect_policy: {}", "", "internal redirect"),
+        ("prefix: /orders }", "path_separated_prefix: /order }", "", "is mirrored"),
+        (
+            "prefix: /orders }",
+            "prefix: /orders, headers: [{ name: authorization }] }",
+            "",
+            "routes go by `authorization`",
+        ),
+        (
+            "- name: shop\n      load",
+            "- name: shop\n      type: ORIGINAL_DST\n      load",
+            "",
+            "client's own connection",
+        ),
         (first_route, "cluster: weir", "", "give the service's another name"),
         ("jwt_authn.v3.JwtAuthentication", "cors.v3.Cors", "", "nothing verifies a token"),
         (
@@ -260,7 +327,7 @@ async fn what_cannot_be_made_safe_is_refused_with_the_reason() {
 #[tokio::test]
 async fn the_detach_listener_shares_a_listeners_rds() {
     let site = Site::start().await;
-    let mut own: Value = serde_saphyr::from_str(&site.yaml).unwrap();
+    let mut own: Value = serde_saphyr::from_str(&site.yaml.replace("1.10 ", "'1.10' ")).unwrap();
     let manager = own
         .pointer_mut("/static_resources/listeners/0/filter_chains/0/filters/0/typed_config")
         .unwrap();

@@ -25,6 +25,7 @@ static_resources:
                           request_headers_to_add:
                             - { header: { key: x-zip, value: "007" }, append_action: OVERWRITE_IF_EXISTS_OR_ADD }
                             - { header: { key: x-beta, value: "on" } }
+                            - { header: { key: x-version, value: 1.10 } }
                         - match: { prefix: / }
                           route: { cluster: shop, timeout: 3s, request_mirror_policies: [{ cluster: shop }] }
                 http_filters:

@@ -55,7 +55,10 @@ async fn an_internal_redirect_is_one_request_for_keys_and_limits() {
         let limit = json!({ "name": "all", "window": { "max": 99, "period": "1h" } });
         let mut filter = super::rule(with(json!({ "store": "redis" }), settings));
         filter["limits"] = json!([limit]);
-        let setup = weir_tests::Setup::new(with(filter, json!({ "limit_headers": "x-ratelimit" })));
+        let setup = weir_tests::Setup::new(with(
+            filter,
+            json!({ "limit_headers": "x-ratelimit", "leases": false }),
+        ));
         let policy = json!({ "redirect_response_codes": [303, 307], "max_internal_redirects": 2 });
         let stack = setup
             .envoy(move |envoy| {

@@ -140,3 +140,49 @@ async fn the_openapi_document_has_each_call_of_the_manual_and_no_loose_reference
             && schemas["Claimed"]["properties"]["retry_after"].is_object()
     );
 }
+
+#[tokio::test]
+async fn one_attempt_gets_one_ticket_for_a_message_that_is_twice_in_a_batch() {
+    let stores = Stores::start().await;
+    let claim = claim_of("订单", json!({ "attempt": "7".repeat(32) }));
+    let turns = post(&stores.serve().await, "claim-batch", json!({ "claims": [claim, claim] }))
+        .await
+        .json();
+    assert_eq!([&turns["turns"][0]["turn"], &turns["turns"][1]["turn"]], ["first", "running"]);
+}
+
+#[tokio::test]
+async fn a_forgotten_key_is_not_brought_back_by_a_late_copy() {
+    let stores = Stores::start().await;
+    let service = stores.serve().await;
+    for id in (0..30).map(|number| number.to_string()) {
+        let claim = async || post(&service, "claim", claim_of(&id, json!({}))).await.json();
+        post(&service, "complete", json!({ "ticket": claim().await["ticket"], "result": 1 })).await;
+        let forget = service
+            .client
+            .call("DELETE", &format!("/v1/namespaces/shop/keys/{id}?@consumer=billing"));
+        let (forgotten, _) =
+            tokio::join!(forget.into_future(), weir_tests::join_all((0..6).map(|_| claim())));
+        assert_eq!(forgotten.status, 204);
+        assert_ne!(claim().await["turn"], "duplicate");
+    }
+}
+
+#[tokio::test]
+async fn sql_compares_a_payloads_numbers_by_value_and_its_strings_by_text() {
+    let stores = Stores::start().await;
+    let (_weir, client) = (stores.open().await, stores.postgres.connect().await);
+    for (id, first, second, turn) in [
+        ("a", "[30, 1.5, 100]", "[30.00, 1.50, 1e2]", "duplicate"),
+        ("b", "[1.501]", "[1.51]", "other_payload"),
+        ("c", r#"["\"1.0"]"#, r#"["\"1"]"#, "other_payload"),
+    ] {
+        for (payload, turn) in [(first, "first"), (second, turn)] {
+            let sql = "select weir.claim_message('shop', 'billing', $1, $2::text::jsonb)";
+            assert_eq!(
+                client.query_one(sql, &[&id, &payload]).await.unwrap().get::<_, &str>(0),
+                turn
+            );
+        }
+    }
+}

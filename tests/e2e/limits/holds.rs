@@ -238,3 +238,21 @@ async fn requests_that_wait_for_a_settlement_keep_their_order() {
     })
     .await;
 }
+
+#[tokio::test]
+async fn a_detached_request_is_charged_its_true_cost_after_its_client_has_gone() {
+    let rule = json!({ "name": "all", "match": { "path": "/orders" }, "caller": ["device"], "store": "redis", "detach": { "cluster": "detached" } });
+    let stack = Stack::start(
+        json!({ "limits": [tokens(&json!({ "header": "x-cost" }))], "idempotency": [rule], "limit_headers": "x-ratelimit" }),
+    )
+    .await;
+    let order = stack
+        .post("/orders")
+        .header("x-device", "d1")
+        .key("k")
+        .header("x-reply-header", "x-cost: 300");
+    slow(order).hang_up(stack.app.until_runs(1)).await;
+    sleep_ms(100).await;
+    stack.app.release();
+    until_remaining(&stack, "d1", 700).await;
+}

@@ -34,3 +34,20 @@ async fn with_leases_off_every_request_asks() {
     assert_eq!(stack.envoy.counter("limit__device__leased").await, 0);
     assert!(stack.envoy.stat("^cluster.weir.upstream_rq_total$").await >= 100);
 }
+
+#[tokio::test]
+async fn a_limit_with_a_ban_gives_no_lease() {
+    let limit = super::with(window("device", 5000, "1h"), json!({ "ban": "1h" }));
+    let stack = Stack::start(json!({ "limits": [limit] })).await;
+    assert_eq!(flood(&[&stack], 100).await, 200);
+    stack.envoy.counts("limit__device__allowed", 200).await;
+    assert_eq!(stack.envoy.counter("limit__device__leased").await, 0);
+}
+
+#[tokio::test]
+async fn a_short_window_that_is_nearly_used_gives_no_lease() {
+    let stack = Stack::start(json!({ "limits": [window("device", 220, "19s")] })).await;
+    assert_eq!(flood(&[&stack], 100).await, 200);
+    stack.envoy.counts("limit__device__allowed", 200).await;
+    assert_eq!(stack.envoy.counter("limit__device__leased").await, 0);
+}

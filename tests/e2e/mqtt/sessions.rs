@@ -111,3 +111,19 @@ async fn failed_logins_cost_nothing_to_other_clients_of_that_username() {
         assert!(id == "bad" || next == Some(publish));
     }
 }
+
+#[tokio::test]
+async fn connects_that_are_never_answered_are_limited_too() {
+    let listener = TcpListener::bind(free_address()).await.unwrap();
+    let limit = with(hourly(2), json!({ "match": { "mqtt": { "packets": ["connect"] } } }));
+    let setup =
+        Setup::new(filter(json!({ "limits": [limit], "mqtt": { "connect_timeout": "2s" } })));
+    let stack = setup.before(listener.local_addr().unwrap()).start().await;
+    for is_sent_on in [true, true, false] {
+        let mut device = Device::open(stack.address, 4).await;
+        let mut broker = Device::on(listener.accept().await.unwrap().0, 4);
+        device.send(&device.hello("d1", None)).await;
+        assert_eq!(broker.next().await.is_some(), is_sent_on);
+        assert_eq!(device.next().await, None);
+    }
+}

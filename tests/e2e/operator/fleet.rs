@@ -52,6 +52,7 @@ async fn the_fleet_is_listed_by_tag_and_its_export_imports_again_unchanged() {
     let exported = file(exported);
     assert_eq!(stack.weir(&import(&exported, "-n copy --dry-run")).await["would_import"], 4);
     assert_eq!(stack.weir("device list -n copy").await, json!([]));
+    assert_eq!(stack.weir("device list device=007").await[0]["id"], "007");
     stack.weir(&import(&exported, "-n copy")).await;
     assert_eq!(stack.weir("device list -n copy").await, stack.weir("device list").await);
 }

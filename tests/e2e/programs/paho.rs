@@ -13,7 +13,11 @@ use crate::{
 
 async fn before(broker: SocketAddr, protocol: &str) -> Stack {
     let limit = with(hourly(5), json!({ "match": { "mqtt": { "topic": "readings" } } }));
-    let filter = filter(json!({ "protocol": protocol, "limits": [limit] }));
+    let connects = with(
+        hourly(9),
+        json!({ "name": "connects", "match": { "mqtt": { "packets": ["connect"] } } }),
+    );
+    let filter = filter(json!({ "protocol": protocol, "limits": [limit, connects] }));
     Setup::new(filter).before(broker).start().await
 }
 

@@ -6,10 +6,10 @@ mod ending;
 mod handshake;
 mod packets;
 
-use std::rc::Rc;
+use std::{pin::pin, rc::Rc};
 
 pub use ending::ConnectionOutcome;
-use futures_util::future::join;
+use futures_util::future::{Either, join, select};
 use weir_core::{
     config::Policy,
     http::{Headers, Request},
@@ -75,7 +75,7 @@ async fn serve<'g>(
     let mut packets = Packets::new(guards, connection, upgrade);
     // Each stage is boxed, so that an idle connection keeps room for none.
     let ending = match Box::pin(handshake::run(&mut packets, read_tags)).await {
-        Ok(_slots) => {
+        Ok(accepted) => {
             guards.runtime.metrics.count(ending::RULE, ConnectionOutcome::Accepted);
             let tags = &packets.tags;
             connection.http().inspect(|it| {
@@ -84,7 +84,14 @@ async fn serve<'g>(
             let client =
                 tags.registry_question(&guards.config).filter(|_| guards.config.mqtt.presence);
             let _online = client.map(|client| guards.presence.connect(client));
-            packets.run().await
+            // Together, since a WebSocket's first packets would be lost if its client left meanwhile.
+            match select(Box::pin(accepted.charge(&guards.limiter)), pin!(packets.run())).await {
+                Either::Left((Ok(_slots), running)) => running.await,
+                Either::Left((Err(refusal), _)) => refusal.into(),
+                Either::Right((ending, charged)) => {
+                    charged.await.map_or_else(Into::into, |_| ending)
+                }
+            }
         }
         Err(ending) => ending,
     };

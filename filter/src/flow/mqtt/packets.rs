@@ -66,16 +66,8 @@ impl<'g, 'c> Packets<'g, 'c> {
         let (mut turn_began, mut in_turn) = (clock::now(), 0);
         loop {
             let resting = self.guards.runtime.rest();
-            if let Some(advance) = &self.advance {
-                let (timers, left) =
-                    (&self.guards.runtime.timers, advance.ends.since(clock::now()));
-                if left.is_zero()
-                    || Box::pin(timers.timeout(left, self.connection.next_packet())).await.is_err()
-                {
-                    self.advance = None;
-                }
-            }
-            let packet = match self.connection.next_packet().await {
+            let connection = self.connection;
+            let packet = match self.meanwhile(connection.next_packet()).await {
                 Ok(packet) => packet,
                 Err(interruption) => return interruption.into(),
             };
@@ -91,6 +83,20 @@ impl<'g, 'c> Packets<'g, 'c> {
                 return ending;
             }
         }
+    }
+
+    /// Waits for something, and gives the advance back when its term ends.
+    pub async fn meanwhile<T>(&mut self, awaited: impl Future<Output = T>) -> T {
+        let mut awaited = pin!(awaited);
+        let left = self.advance.as_ref().map(|advance| advance.ends.since(clock::now()));
+        if let Some(left) = left.filter(|left| !left.is_zero())
+            && let Ok(output) =
+                Box::pin(self.guards.runtime.timers.timeout(left, &mut awaited)).await
+        {
+            return output;
+        }
+        self.advance = None;
+        awaited.await
     }
 
     async fn make_way(&mut self) -> Result<(), Ending> {

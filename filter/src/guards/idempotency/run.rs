@@ -99,6 +99,7 @@ impl Runner {
         self.finish(held, rule, exchange, &ending);
         match ending.delivery {
             Delivery::Lost => exchange.fail(Verdict::Detached, &ending.answer),
+            _ if !exchange.stream.is_held() => exchange.stream.meter(&ending.answer),
             _ if !ending.is_whole
                 || !self.detacher.may_deliver(exchange, rule, holder, &ending.answer) =>
             {

@@ -7,8 +7,9 @@ use std::{cell::RefCell, rc::Rc, time::Duration};
 
 use rustc_hash::FxHashMap;
 use weir_core::{
-    limits::{Action, Charge, Charges, HoldId, Ruling, Verdict, Verdicts},
-    time::Instant,
+    Micros, SECOND,
+    limits::{Action, Algorithm, Charge, Charges, HoldId, Ruling, Verdict, Verdicts},
+    time::{Instant, micros},
 };
 
 use super::store::{Place, Store};
@@ -25,6 +26,11 @@ const MAX_IDLE: Duration = Duration::from_millis(120);
 pub const SWEEP_EVERY: Duration = Duration::from_millis(30);
 /// A key is busy from this many requests in one term.
 const BUSY_FROM: u32 = 4;
+/// A window counts leased tokens from when they are reported, up to a term after they were spent.
+/// In one shorter than this, that would refuse a key that is well within its limit.
+const SHORT_WINDOW: Micros = 20 * SECOND;
+/// So a short one is leased only by a worker that takes at most this fraction of it.
+const SHORT_WINDOW_FRACTION: u64 = 8;
 const MAX_SIZE: u32 = 1 << 16;
 const MAX_LEASES: usize = 1 << 14;
 const RATE_SLOTS: usize = 1 << 14;
@@ -70,11 +76,12 @@ pub struct Leases {
 }
 
 /// `None` if the charges cannot be leased. Those of two slots are decided one after the other.
+/// Leased tokens refill a little late, which must not earn a key a ban.
 fn set_key(charges: &[Charge]) -> Option<SetKey> {
     let is_sharded = charges.first()?.shard.is_some();
     charges.iter().try_fold(0, |key: SetKey, charge| {
         let own = SetKey::from_ne_bytes(*charge.key.first_chunk()?);
-        (!charge.settles && charge.shard.is_some() == is_sharded)
+        (!charge.settles && charge.ban == 0 && charge.shard.is_some() == is_sharded)
             .then_some(key.rotate_left(7) ^ own)
     })
 }
@@ -101,6 +108,7 @@ impl Leases {
         let has_room = held.len() < MAX_LEASES;
         let lease = held.get_mut(&key).filter(|lease| lease.covers(charges, now));
         let needs_new = lease.as_ref().map_or(has_room, |lease| lease.is_running_out(now));
+        let size = if charges.iter().any(|it| rate.may_fill(it)) { 0 } else { size };
         if needs_new && size > 0 && rate.asking_until <= now && !self.store.is_owed(charges) {
             rate.asking_until = now + TERM / RENEW_IN_LAST;
             return Offer::Ask(size);
@@ -166,6 +174,15 @@ impl Leases {
 }
 
 impl Rate {
+    /// Whether it is a short window that this rate may come near to filling.
+    fn may_fill(&self, Charge { quota, cost, .. }: &Charge) -> bool {
+        let per_term = u64::from(self.count.max(self.count_before)).saturating_mul((*cost).into());
+        let per_period = per_term.saturating_mul(quota.period()) / micros(TERM);
+        quota.algorithm() == Algorithm::Window
+            && quota.period() < SHORT_WINDOW
+            && (self.count_before == 0 || per_period > quota.size() / SHORT_WINDOW_FRACTION)
+    }
+
     /// Gives the size of lease that would last a term, with room to grow.
     fn count_request(&mut self, key: SetKey, now: Instant) -> u32 {
         if self.key != key || now >= self.since + 2 * TERM {

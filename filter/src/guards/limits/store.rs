@@ -225,11 +225,14 @@ impl Store {
             {
                 *age_ms = clock::now().since(placed).as_millis() as u32 + 1;
             }
-            may_be_paid |= !self.outages.is_down(&part);
-            match self.outages.ask(&request, &part).await {
-                Ok(ruling) => return self.follow(&request, &ruling, place.is_local),
-                Err(_) if backoff.wait().await => {}
-                Err(_) => return,
+            if !self.outages.is_down(&part) {
+                match self.runtime.ask(&request).await {
+                    Ok(ruling) => return self.follow(&request, &ruling, place.is_local),
+                    Err(cause) => may_be_paid |= cause == Unanswered::Failed,
+                }
+            }
+            if !backoff.wait().await {
+                return;
             }
         }
     }

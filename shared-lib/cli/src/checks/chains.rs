@@ -1,7 +1,5 @@
 //! Finds the Weir filters in an Envoy's filter chains, and the chains that ought to have one.
 
-use std::collections::HashSet;
-
 use weir_core::config::Policy;
 
 use super::{
@@ -55,9 +53,7 @@ pub fn check_all(proxy: &Proxy, report: &mut Report) -> Vec<Policy> {
         let finding = "callers that arrive over HBONE bypass Weir; apply `weir render istio` again";
         report.add(Problem, "filter", finding);
     }
-    // A sidecar has the same filter in many chains.
-    let mut seen = HashSet::new();
-    report.0.retain(|found| seen.insert(found.finding.clone()));
+    report.drop_repeats();
     configs
 }
 
@@ -88,6 +84,7 @@ fn check_chain(
         report.add(Level::Ok, "filter", format!("{name}: namespace {}{kind}", config.namespace));
         let (none, plugin) = (ConnectionManager::default(), &plugin);
         let filter = InstalledFilter {
+            name,
             proxy,
             listener,
             manager: manager.unwrap_or(&none),

@@ -1,7 +1,7 @@
 //! Checks that a detached request reaches the application as a routed one would.
 
 use serde::Deserialize;
-use serde_json::Value;
+use serde_json::{Value, json};
 use weir_core::{config::Detach, http::grpc::MIRROR_PATH, idempotency::carried};
 
 use super::{
@@ -10,23 +10,27 @@ use super::{
         Fault,
         Level::{Problem, Warning},
     },
+    routes,
     search::{each_route, find_fields, has_field},
 };
 use crate::envoy::{
     any::Any,
     connection_manager::ConnectionManager,
     http_filters::Router,
-    route::{HeaderValue, HeaderValueOption, Route},
+    route::{HeaderValue, Route},
 };
 
 /// Prefixes of the header format commands that have the same value in both listeners.
-const CARRIED_COMMANDS: [&str; 17] = [
+const CARRIED_COMMANDS: [&str; 20] = [
     "CLUSTER_METADATA",
     "DOWNSTREAM_REMOTE_ADDRESS_WITHOUT_PORT",
     "DYNAMIC_METADATA",
     "ENVIRONMENT",
     "HOSTNAME",
-    "METADATA",
+    "METADATA(CLUSTER",
+    "METADATA(DYNAMIC",
+    "METADATA(ROUTE",
+    "METADATA(UPSTREAM_HOST",
     "PATH",
     "QUERY_PARAM",
     "REQ(",
@@ -53,6 +57,9 @@ const TLS_COMMANDS: [&str; 7] = [
 
 /// Filters whose effect on the choice of a host or a socket is not carried.
 const STEERING_FILTERS: [&str; 2] = ["StatefulSession", "OriginalSrc"];
+
+/// The same of clusters, as it shows in their configuration.
+const STEERED_CLUSTERS: [&str; 2] = ["ORIGINAL_DST", "ProxyProtocolUpstreamTransport"];
 
 /// Route settings that a request misses if it is sent straight to the application.
 const ROUTE_EFFECTS: [&str; 8] = [
@@ -142,6 +149,13 @@ fn problem(filter: &InstalledFilter, detach: &Detach) -> Option<String> {
         );
     }
 
+    if has_field(filter.listener.json(), "scoped_routes") {
+        return Some(
+            "Weir cannot tell what `scoped_routes` need of a detached request; leave `detach` out"
+                .into(),
+        );
+    }
+
     let routes = filter.routes_json();
     let Some(listener) = listener else {
         let effect = ROUTE_EFFECTS.iter().find(|name| has_field(routes, name))?;
@@ -185,7 +199,18 @@ fn problem(filter: &InstalledFilter, detach: &Detach) -> Option<String> {
             "a detached request lacks the filter state `{key}`, which its route or cluster may use; leave `detach` out"
         ));
     }
-    not_carried(routes, detaches_tls(filter, detach))
+    let names = routes::keyed(filter.config, routes)
+        .into_iter()
+        .flat_map(|(_, route)| routes::cluster_names(&route["route"]));
+    let clusters =
+        Value::from_iter(names.filter_map(|name| Some(proxy.cluster(&name)?.json().clone())));
+    if let Some(name) = STEERED_CLUSTERS.iter().find(|name| clusters.to_string().contains(**name)) {
+        return Some(format!(
+            "a cluster with {name} needs the client's own connection, which a detached request lacks; leave `detach` out"
+        ));
+    }
+    let router = filter.after.last().map(|it| &it.fields);
+    not_carried(&json!([routes, router, clusters]), detaches_tls(filter, detach))
 }
 
 /// Without its name, or the timeouts, which are longer for detached requests.
@@ -213,32 +238,37 @@ fn router_difference(inner: &ConnectionManager, filter: &InstalledFilter) -> Opt
     (a.suppress_envoy_headers != b.suppress_envoy_headers).then_some("suppress_envoy_headers")
 }
 
-/// Something that the routes use and a detached request lacks.
-pub fn not_carried(routes: &Value, detaches_tls: bool) -> Option<String> {
+/// Something that a detached request lacks, and that these routes, routers or clusters use.
+pub fn not_carried(settings: &Value, detaches_tls: bool) -> Option<String> {
     let matched = ["filter_state"].into_iter().chain(detaches_tls.then_some("tls_context"));
-    if let Some(name) = matched.into_iter().find(|name| has_field(routes, name)) {
+    let routes = Value::from_iter(find_fields(settings, "virtual_hosts").into_iter().cloned());
+    if let Some(name) = matched.into_iter().find(|name| has_field(&routes, name)) {
         return Some(format!(
             "a route goes by `{name}`, which a detached request lacks; leave `detach` out"
         ));
     }
-    let lists = ["request_headers_to_add", "response_headers_to_add"];
-    let lists = lists.iter().flat_map(|list| find_fields(routes, list));
+    let lists = [
+        "request_headers_to_add",
+        "response_headers_to_add",
+        "http_filters",
+        "upstream_http_filters",
+    ];
+    let lists = lists.iter().flat_map(|list| find_fields(settings, list));
     let added =
-        lists.filter_map(Value::as_array).flatten().flat_map(HeaderValueOption::deserialize);
-    let lacking =
-        added.map(|option| option.header).filter_map(|HeaderValue { key: name, value: format }| {
-            let is_carried = |command: &str| {
-                let mut known =
-                    CARRIED_COMMANDS.iter().chain(TLS_COMMANDS.iter().filter(|_| !detaches_tls));
-                known.any(|known| command.starts_with(known))
-            };
-            let command = commands(&format).find(|command| !is_carried(command))?;
-            Some(format!("{name} from %{command}%"))
-        });
+        lists.flat_map(|list| find_fields(list, "header")).flat_map(HeaderValue::deserialize);
+    let lacking = added.filter_map(|HeaderValue { key: name, value: format }| {
+        let is_carried = |command: &str| {
+            let mut known =
+                CARRIED_COMMANDS.iter().chain(TLS_COMMANDS.iter().filter(|_| !detaches_tls));
+            known.any(|known| command.starts_with(known))
+        };
+        let command = commands(&format).find(|command| !is_carried(command))?;
+        Some(format!("{name} from %{command}%"))
+    });
     let lacking = Vec::from_iter(lacking).join(", ");
     (!lacking.is_empty()).then(|| {
         format!(
-            "routes write {lacking}, which a detached request lacks; write those with a \
+            "routes or upstream filters write {lacking}, which a detached request lacks; write those with a \
              `header_mutation` filter before Weir"
         )
     })

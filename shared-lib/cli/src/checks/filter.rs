@@ -9,7 +9,7 @@ use super::{
         Fault,
         Level::{Problem, Warning},
     },
-    routes,
+    rerouting, routes,
     search::has_field,
 };
 use crate::envoy::{
@@ -47,7 +47,8 @@ impl InstalledFilter<'_> {
             ("mirroring", routes::mirroring(self)),
             ("grpc_replay", routes::grpc_replay(self)),
             ("retries", routes::retries(self)),
-            ("route", routes::freshness(self)),
+            ("route", rerouting::check(self)),
+            ("disabled", routes::disabled(self)),
             ("route_names", routes::names(self)),
             ("authn", self.authn()),
             ("credential", self.credential()),
@@ -165,7 +166,8 @@ impl InstalledFilter<'_> {
             .any(|provider| provider.payload_in_metadata.as_deref() == Some(payload));
         let finding = format!(
             "the tag `{tag}` is always missing: nothing verifies a token. Put a `jwt_authn` filter \
-             before this one, with a rule and `payload_in_metadata: {payload}`, or render with `--jwks`"
+             before this one, with a rule and `payload_in_metadata: {payload}`, or render with `--jwks`. To leave the listener {:?} unguarded, name the others with `--listener`",
+            self.listener.name
         );
         (!is_verified).then_some((Problem, finding))
     }

@@ -14,6 +14,7 @@ use crate::envoy::{
 };
 
 pub struct InstalledFilter<'p> {
+    pub name: &'p str,
     pub proxy: &'p Proxy,
     pub listener: &'p WithJson<Listener>,
     /// Empty for a network filter.

@@ -8,6 +8,7 @@ mod filter;
 mod installed;
 mod proxy;
 mod report;
+mod rerouting;
 pub mod routes;
 pub mod search;
 

@@ -1,5 +1,7 @@
 //! An Envoy's configuration, as its admin endpoint describes it or as its file does.
 
+use std::net::SocketAddr;
+
 use anyhow::{Context, Result};
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -75,6 +77,19 @@ impl Proxy {
     pub fn listener_behind(&self, cluster: &Cluster) -> Option<&WithJson<Listener>> {
         let address = cluster.first_address()?.envoy_internal_address.as_ref()?;
         self.config.listeners().find(|listener| listener.name == address.server_listener_name)
+    }
+
+    /// None for an Envoy that is not running.
+    pub fn hosts(&self, cluster: &str) -> impl Iterator<Item = SocketAddr> {
+        let statuses = self.clusters.iter().flat_map(|all| &all.cluster_statuses);
+        let hosts = statuses.filter(move |it| it.name == cluster).flat_map(|it| &it.host_statuses);
+        hosts.filter_map(|host| {
+            let socket = &host["address"]["socket_address"];
+            Some(SocketAddr::new(
+                socket["address"].as_str()?.parse().ok()?,
+                socket["port_value"].as_u64()?.try_into().ok()?,
+            ))
+        })
     }
 
     /// `None` for an Envoy that is not running.

@@ -1,5 +1,7 @@
 //! What the checks have found.
 
+use std::collections::HashSet;
+
 use anyhow::{Result, ensure};
 use serde::Serialize;
 
@@ -26,6 +28,19 @@ pub struct Report(pub Vec<Finding>);
 impl Report {
     pub fn add(&mut self, level: Level, check: &'static str, finding: impl Into<String>) {
         self.0.push(Finding { level, check, finding: finding.into() });
+    }
+
+    /// A sidecar has the same filter in many chains.
+    pub fn drop_repeats(&mut self) {
+        let mut seen = HashSet::new();
+        self.0.retain(|found| seen.insert(found.finding.clone()));
+    }
+
+    /// Makes a problem of each warning whose check had nothing to say before.
+    pub fn escalate_since(&mut self, before: &Self) {
+        let is_new = |found: &&mut Finding| before.0.iter().all(|old| old.check != found.check);
+        let warnings = self.0.iter_mut().filter(|found| found.level == Level::Warning);
+        warnings.filter(is_new).for_each(|found| found.level = Level::Problem);
     }
 
     /// For a command that writes configuration: prints the warnings, and fails on any problem.

@@ -1,5 +1,7 @@
 //! Checks the routes against what the filter JSON assumes of them.
 
+use std::collections::BTreeSet;
+
 use serde_json::Value;
 use weir_core::{config::Policy, http::grpc::MIRROR_PATH};
 
@@ -9,16 +11,12 @@ use super::{
         Fault,
         Level::{Problem, Warning},
     },
-    search::find_fields,
+    search::{find_fields, has_field},
 };
-use crate::envoy::any::Any;
 
+const MIRRORS: &str = "request_mirror_policies";
 /// The `retry_on` conditions under which nothing was sent.
 const SAFE_RETRIES: [&str; 3] = ["connect-failure", "refused-stream", "reset-before-request"];
-/// Filters that can clear the route with no `clear_route_cache` setting to show it.
-const MAY_CLEAR_ROUTE: [&str; 4] = ["Lua", "ExternalProcessor", "Wasm", "GrpcJsonTranscoder"];
-/// Filters that ask for the route, which makes Envoy choose it again if it was cleared.
-const REFRESH_ROUTE: [&str; 4] = ["HeaderMutation", "Cors", "HTTPFault", "RBAC"];
 
 pub fn grpc_replay(filter: &InstalledFilter) -> Fault {
     let is_routed = filter.routes().any(|route| route.r#match.path.as_deref() == Some(MIRROR_PATH));
@@ -42,17 +40,46 @@ pub fn retries(filter: &InstalledFilter) -> Fault {
 }
 
 pub fn mirroring(filter: &InstalledFilter) -> Fault {
+    filter.config.idempotency.first()?;
     let all = filter.routes_json();
-    let mirrors = |place: &Value| place["request_mirror_policies"].get(0).is_some();
-    let is_mirrored =
-        |(host, route): &(&Value, &Value)| [all, host, &route["route"]].into_iter().any(mirrors);
-    let (_, route) = keyed(filter.config, all).into_iter().find(is_mirrored)?;
+    let is_mirrored = |(host, route): &(&Value, &Value)| {
+        let mut clusters =
+            cluster_names(&route["route"]).into_iter().filter_map(|it| filter.proxy.cluster(&it));
+        [all, host, &route["route"]].iter().any(|place| place[MIRRORS].get(0).is_some())
+            || clusters.any(|cluster| has_field(cluster.json(), MIRRORS))
+    };
+    let mut unread = find_fields(all, "matcher")
+        .into_iter()
+        .chain(find_fields(filter.listener.json(), "scoped_routes"));
+    let route = match keyed(filter.config, all).into_iter().find(is_mirrored) {
+        Some((_, route)) => format!("the route that matches {}", route["match"]),
+        None => unread
+            .find(|it| has_field(it, MIRRORS))
+            .map(|_| "a route in a `matcher` or in `scoped_routes`".into())?,
+    };
     let finding = format!(
-        "the route that matches {} is mirrored, so a keyed request is delivered twice; give the keyed \
-         paths a route before it, with no `request_mirror_policies` on it or around it",
-        route["match"]
+        "{route} is mirrored, so a keyed request is delivered twice; give the keyed paths a route \
+         before it, with no `{MIRRORS}` on it, around it or on its cluster"
     );
     Some((Problem, finding))
+}
+
+pub fn disabled(filter: &InstalledFilter) -> Fault {
+    let settings = find_fields(filter.routes_json(), "typed_per_filter_config");
+    settings.into_iter().find(|all| all[filter.name]["disabled"] == true)?;
+    let finding = "a route turns this filter off, so its requests pass unguarded; remove that from its `typed_per_filter_config`, and use `except` to exempt requests";
+    Some((Warning, finding.into()))
+}
+
+/// Those that a route's action names.
+pub fn cluster_names(action: &Value) -> BTreeSet<String> {
+    let weighted = find_fields(&action["weighted_clusters"], "name");
+    weighted
+        .into_iter()
+        .chain([&action["cluster"]])
+        .filter_map(Value::as_str)
+        .map(String::from)
+        .collect()
 }
 
 /// Each route that forwards requests which an idempotency rule may be about, with its virtual host.
@@ -93,10 +120,13 @@ fn overlap(matches: &Value, start: &str, may_go_on: bool) -> Overlap {
     let has_conditions = matches
         .as_object()
         .is_some_and(|it| it.keys().filter(|it| *it != "case_sensitive").count() > 1);
+    let is_exact = start.starts_with(text) || text == "/" || matches["case_sensitive"] == false;
     let (own, start) = (text.to_lowercase(), start.to_lowercase());
-    let takes_start = own == start || prefix.is_some() && (own == "/" || start.starts_with(&own));
+    let boundary = if matches.get("prefix").is_some() { "" } else { "/" };
+    let takes_start = own == start
+        || prefix.is_some() && (own == "/" || start.starts_with(&(own.clone() + boundary)));
     match takes_start {
-        true if !has_conditions && (prefix.is_some() || !may_go_on) => Overlap::All,
+        true if is_exact && !has_conditions && (prefix.is_some() || !may_go_on) => Overlap::All,
         false if !(may_go_on && own.starts_with(&(start + "/"))) => Overlap::None,
         _ => Overlap::Some,
     }
@@ -111,18 +141,4 @@ pub fn names(filter: &InstalledFilter) -> Fault {
         rule.name
     );
     Some((Warning, finding))
-}
-
-pub fn freshness(filter: &InstalledFilter) -> Fault {
-    let may_clear_route = |other: &&Any| {
-        MAY_CLEAR_ROUTE.contains(&other.short_name())
-            || find_fields(&other.fields, "clear_route_cache").contains(&&Value::Bool(true))
-    };
-    let mut since_refresh =
-        filter.before.iter().rev().take_while(|other| !REFRESH_ROUTE.contains(&other.short_name()));
-    let finding = "an earlier filter may change the route, and Weir would be told the old one; put the \
-                   `weir-route` filter from `weir render envoy` directly before Weir or, in Istio, \
-                   insert the earlier filter before `envoy.filters.http.cors`";
-    (filter.config.goes_by_route() && since_refresh.any(may_clear_route))
-        .then(|| (Problem, finding.into()))
 }

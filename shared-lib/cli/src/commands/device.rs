@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, io::stdout};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use serde::Serialize;
 use serde_json::json;
 use weir_core::tags::registry::Find;
@@ -116,9 +116,17 @@ fn rows(devices: &[Entry]) -> Vec<Row<'_>> {
 impl Selection {
     async fn find(mut self) -> Result<Vec<Entry>> {
         self.tags.iter_mut().for_each(|(group, _)| group.make_ascii_lowercase());
+        ensure!(
+            self.tags.iter().all(|(group, _)| group != "presence"),
+            "only `weir device show` tells a device's presence"
+        );
         let has_tags = |entry: &Entry| {
-            let has = |(group, value): &(String, String)| {
-                entry.device.tags.get(group).map_or("", |it| it) == value
+            let has = |(group, value): &(String, String)| match &**group {
+                "device" => entry.device.id == *value,
+                "client" => {
+                    entry.clients.contains(value) || entry.clients.is_empty() && value.is_empty()
+                }
+                _ => entry.device.tags.get(group).map_or("", |it| it) == value,
             };
             self.tags.iter().all(has)
         };

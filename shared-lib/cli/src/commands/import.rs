@@ -46,9 +46,11 @@ pub async fn run(args: Args, output: Output) -> Result<()> {
         anyhow!("{}: {fault}{remedy}. Nothing was imported", args.file.display())
     })?;
     if args.dry_run {
-        return output.fields(
-            &json!({ "would_import": file.rows, "columns": Vec::from_iter(file.column_names()) }),
-        );
+        // A footer such as "Total: 5,," reads as a device, and shows here.
+        let mut devices = file.changes().map(|(_, change)| change.device().to_owned());
+        let (first, columns) = (devices.next(), Vec::from_iter(file.column_names()));
+        let last = devices.last().or(first.clone());
+        return output.fields(&json!({ "would_import": file.rows, "columns": columns, "first_device": first, "last_device": last }));
     }
     let (registry, progress) = (args.scope.registry()?, Progress::of("rows"));
     let changes = file.changes().map(|(_, change)| change);

@@ -37,13 +37,14 @@ pub enum Command {
         #[arg(long, group = "finding")]
         ran: bool,
         /// The status of the answer to replay.
-        #[arg(long, conflicts_with_all = ["not_run", "consumer"], value_parser = clap::value_parser!(u16).range(200..600))]
+        #[arg(long, conflicts_with = "not_run", value_parser = clap::value_parser!(u16).range(200..600))]
         status: Option<u16>,
         /// A file with the JSON body of that answer.
         #[arg(long, value_name = "FILE", requires = "status")]
         body: Option<PathBuf>,
     },
     /// Drop a finished key and its stored answer, so that a request with that key runs again.
+    /// A proxy that has just replayed it may go on for five seconds.
     Forget(Target),
 }
 

@@ -1,6 +1,6 @@
 //! The replies of Envoy's admin endpoint.
 
-use serde::{Deserialize, de::IgnoredAny};
+use serde::Deserialize;
 use serde_json::Value;
 
 use super::{
@@ -95,7 +95,7 @@ pub struct Clusters {
 #[serde(default)]
 pub struct ClusterStatus {
     pub name: String,
-    pub host_statuses: Vec<IgnoredAny>,
+    pub host_statuses: Vec<Value>,
 }
 
 /// `/stats?format=json`.

@@ -27,6 +27,16 @@ impl HostPort {
     }
 
     /// The cluster that Istio makes for this Kubernetes service.
+    /// Istio matches nothing by a Service's short name.
+    pub fn ensure_full_name(&self, flag: &str) -> anyhow::Result<()> {
+        anyhow::ensure!(
+            self.host.contains('.'),
+            "{flag}: expected a full name, such as {}.NAMESPACE.svc.cluster.local",
+            self.host
+        );
+        Ok(())
+    }
+
     pub fn istio_cluster(&self) -> String {
         format!("outbound|{}||{}", self.port, self.host)
     }

@@ -76,6 +76,7 @@ pub fn render(args: &Args) -> Result<EnvoyFilter> {
     }
     let is_mqtt = config.protocol == Protocol::Mqtt;
     args.placement.check(&config)?;
+    args.service.ensure_full_name("--service")?;
     ensure!(!is_mqtt || !args.before_authn, "--before-authn: expected a filter JSON for HTTP");
     let suffix = if is_mqtt { "-mqtt" } else { "" };
     let default_name =

@@ -64,6 +64,7 @@ impl Placement {
             config.protocol == Protocol::Http || self.port.is_some() || self.for_service.is_some(),
             "expected --port, or for a waypoint --for-service, since other TCP ports carry no MQTT"
         );
+        self.for_service.iter().try_for_each(|it| it.ensure_full_name("--for-service"))?;
         let names_routes = config.grpc_replay || !detach::cluster_names(config).is_empty();
         match (self.role(), &self.routes, &self.sni) {
             _ if !names_routes => Ok(()),

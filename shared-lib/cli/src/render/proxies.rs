@@ -7,7 +7,7 @@ use crate::files::pair;
 #[group(id = "proxies", multiple = false)]
 pub struct Proxies {
     /// A label of the pods. May be repeated.
-    #[arg(long, short = 'l', value_name = "LABEL=VALUE", value_parser = pair)]
+    #[arg(long, short = 'l', value_name = "LABEL=VALUE", value_delimiter = ',', value_parser = pair)]
     selector: Vec<(String, String)>,
     /// The name of a Gateway API gateway.
     #[arg(long, value_name = "NAME")]

@@ -6,7 +6,7 @@ use axum::{Json, extract::State, response::NoContent};
 use http::{Method, StatusCode};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
-use serde_json::{Value, value::RawValue};
+use serde_json::value::RawValue;
 use weir_core::tags::registry::Find;
 use weir_native::{
     Name,
@@ -59,7 +59,7 @@ struct ChangeBody {
 #[serde(deny_unknown_fields)]
 struct IdsBody {
     /// Strings or numbers.
-    #[schemars(with = "Vec<Value>")]
+    #[schemars(with = "Vec<String>", extend("items" = { "type": ["string", "integer"] }))]
     ids: Vec<Box<RawValue>>,
 }
 

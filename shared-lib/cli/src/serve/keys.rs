@@ -122,7 +122,7 @@ async fn resolve(
     let (keys, known) = open(&service, place, by);
     let answer = match (status, body) {
         (None, None) => None,
-        (Some(status @ 200..600), body) if ran && known.consumer.is_none() => {
+        (Some(status @ 200..600), body) if ran => {
             Some((status, body.map(|it| it.get().to_owned())))
         }
         _ => {

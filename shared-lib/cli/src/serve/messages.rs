@@ -12,7 +12,7 @@ use serde_with::skip_serializing_none;
 use weir_core::config::{OnUnknown, Span};
 use weir_native::{
     Name,
-    consumer::{Consumer, Message, Ticket, Turn},
+    consumer::{Consumer, Message, Ticket, Turn, one_ticket_each},
     idempotency::{Idempotency, Store},
 };
 
@@ -72,9 +72,8 @@ struct ClaimBody {
     deadline: Option<Span>,
     #[serde(default)]
     store: Store,
-    #[serde(default)]
-    #[schemars(!default)]
-    on_unknown: OnUnknown,
+    /// Default: `refuse`.
+    on_unknown: Option<OnUnknown>,
 }
 
 /// What names a message that has no id.
@@ -143,7 +142,7 @@ fn bytes(json: &Option<Box<RawValue>>) -> &[u8] {
 }
 
 impl ClaimBody {
-    async fn claim(&self, stores: &Idempotency, namespace: &Name) -> Result<Claimed, Problem> {
+    async fn claim(&self, stores: &Idempotency, namespace: &Name) -> Result<Turn, Problem> {
         let mut consumer = stores
             .consumer(namespace, &self.consumer)
             .with_store(self.store)
@@ -151,7 +150,7 @@ impl ClaimBody {
         consumer = self.ttl.map(Span::duration).into_iter().fold(consumer, Consumer::with_ttl);
         consumer =
             self.deadline.map(Span::duration).into_iter().fold(consumer, Consumer::with_deadline);
-        if self.on_unknown == OnUnknown::Forward {
+        if self.on_unknown == Some(OnUnknown::Forward) {
             consumer = consumer.recovering();
         }
         let payload = bytes(&self.payload);
@@ -171,7 +170,7 @@ impl ClaimBody {
         if let Some(attempt) = &self.attempt {
             message = message.with_attempt(attempt.parse()?);
         }
-        Ok(consumer.claim(message).await?.into())
+        Ok(consumer.claim(message).await?)
     }
 }
 
@@ -205,7 +204,7 @@ async fn claim(
 ) -> Result<Json<Claimed>, Problem> {
     body.claim(&service.idempotency.within(rooms.reply), &client.authorize(&namespace)?)
         .await
-        .map(Json)
+        .map(|turn| Json(turn.into()))
 }
 
 async fn claim_batch(
@@ -227,7 +226,10 @@ async fn claim_batch(
         ..Claimed::default()
     };
     Ok(Json(BatchClaimed {
-        turns: turns.into_iter().map(|turn| turn.unwrap_or_else(failed)).collect(),
+        turns: one_ticket_each(turns)
+            .into_iter()
+            .map(|turn| turn.map_or_else(failed, Claimed::from))
+            .collect(),
     }))
 }
 

@@ -10,7 +10,7 @@ use weir_core::{
     idempotency::{Claim, Decision, Store},
 };
 
-use super::{InTransaction, Message, Ticket, Turn, message_key};
+use super::{InTransaction, Message, Ticket, Turn, message_key, one_ticket_each};
 use crate::{Error, ErrorKind, Name, Result, idempotency::Idempotency, stores::postgres::typed};
 
 const CLAIM_TIMEOUT: Duration = Duration::from_secs(10);
@@ -126,10 +126,15 @@ impl Consumer {
             deadline,
             ttl,
             recover,
-            note: format!("message {id:?} for {:?}", self.name)
-                .chars()
-                .take(MAX_NOTE_CHARS)
-                .collect(),
+            // ASCII, since a text that the database cannot encode would fail the whole batch.
+            note: format!(
+                "message \"{}\" for \"{}\"",
+                id.escape_default(),
+                self.name.escape_default()
+            )
+            .chars()
+            .take(MAX_NOTE_CHARS)
+            .collect(),
         };
         let mut unreported = Unreported(self, message.attempt.is_none().then_some(&claim));
         let decision =
@@ -152,7 +157,7 @@ impl Consumer {
         &self,
         messages: impl IntoIterator<Item = Message<'m>>,
     ) -> Vec<Result<Turn>> {
-        join_all(messages.into_iter().map(|message| self.claim(message))).await
+        one_ticket_each(join_all(messages.into_iter().map(|message| self.claim(message))).await)
     }
 
     async fn turn(&self, claim: &Claim, decision: Decision, may_be_own: bool) -> Result<Turn> {

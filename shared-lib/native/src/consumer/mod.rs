@@ -10,4 +10,4 @@ mod turn;
 pub use claims::Consumer;
 pub use message::{Attempt, Message, message_key};
 pub use ticket::Ticket;
-pub use turn::{InTransaction, Turn};
+pub use turn::{InTransaction, Turn, one_ticket_each};

@@ -1,6 +1,6 @@
 //! What a claim says to do with a message.
 
-use std::time::Duration;
+use std::{collections::HashSet, time::Duration};
 
 use super::Ticket;
 
@@ -38,6 +38,20 @@ impl Turn {
             Self::OtherPayload => "other_payload",
         }
     }
+}
+
+/// A message that is twice in a batch, under one attempt, is given its ticket twice. This makes the
+/// second turn [`Turn::Running`].
+pub fn one_ticket_each<E>(mut turns: Vec<Result<Turn, E>>) -> Vec<Result<Turn, E>> {
+    let mut seen = HashSet::new();
+    for turn in turns.iter_mut().flatten() {
+        if let Turn::First(Ticket { claim, .. }) = turn
+            && !seen.insert(claim.key)
+        {
+            *turn = Turn::Running { retry_after: Duration::from_micros(claim.deadline) };
+        }
+    }
+    turns
 }
 
 /// What to do with a message that was claimed inside a transaction.

@@ -6,9 +6,9 @@
 -- ARGV  nine for each operation: the verb, owner, fingerprint, credential, deadline and ttl in
 --       milliseconds, note, answer, the caller's weight in bytes. An absent value is ''.
 --       Verbs: 'claim', 'recover', 'complete', 'unknown', 'release', 'extend', 'read', and
---       'forget' and 'forget_done', which delete the owner's running or finished claim.
+--       'forget' and 'forget_done', which delete the owner's unknown or finished claim.
 --
--- Returns, for each operation: 1 for a claim that was won afresh or completed; 0 if Redis had no
+-- Returns, for each operation: 1 for a claim that was won afresh, completed or deleted; 0 if Redis had no
 -- room for the claim or the answer; nil if the key has no claim or the verb ends a claim; or else
 -- { state, owner, fingerprint, credential, claimed, recovery, note, answer or its size,
 -- milliseconds to expiry and to the deadline }, where a running claim past its deadline is 'unknown'.
@@ -86,9 +86,9 @@ local function run(key, verb, owner, fingerprint, credential, deadline, ttl, not
       write('released', '0', TOMBSTONE_MS)
     end
   elseif verb == 'forget' then
-    if is_mine then redis.call('DEL', key) end
+    if is_mine and describe(key)[1] == 'unknown' then return redis.call('DEL', key) end
   elseif verb == 'forget_done' then
-    if state == 'done' and held[2] == owner then redis.call('DEL', key) end
+    if state == 'done' and held[2] == owner then return redis.call('DEL', key) end
   else
     if verb ~= 'read' and may_take then
       if not may_keep_required(#note, weight, LIGHT_CLAIMS, HEAVY_CLAIMS) then return 0 end

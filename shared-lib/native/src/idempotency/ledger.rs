@@ -121,12 +121,13 @@ impl Ledger {
         Ok(rows.iter().filter_map(entry).collect())
     }
 
-    /// Unless the key has changed hands, or its claim has ended, since it was found.
-    pub async fn forget(&self, namespace: &Name, found: &Entry) -> Result<()> {
-        let sql = "delete from weir.claims where (key, namespace, owner, state) = ($1, $2, $3, $4)";
+    /// Says whether it did: not if the key has changed hands, ended or been extended since it was found.
+    pub async fn forget(&self, namespace: &Name, found: &Entry) -> Result<bool> {
+        let sql = "delete from weir.claims where (key, namespace, owner, state) = ($1, $2, $3, $4) \
+            and (state = 'done' or deadline <= now()) returning true";
         let (key, owner) = (&found.key.0[..], &found.owner[..]);
         let state = if found.is_done() { "done" } else { "running" };
-        self.tables.query(sql, &[&key, &&**namespace, &owner, &state]).await.map(drop)
+        Ok(!self.tables.query(sql, &[&key, &&**namespace, &owner, &state]).await?.is_empty())
     }
 
     /// Says whether the claim is a recovery, or `None` if its owner no longer holds it.

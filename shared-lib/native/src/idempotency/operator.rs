@@ -28,6 +28,10 @@ impl Idempotency {
         self.ledger()?.list(namespace, state, max_rows.into()).await
     }
 
+    pub fn has_ledger(&self) -> bool {
+        self.0.ledger.is_some()
+    }
+
     /// Looks in both stores.
     pub async fn find(&self, namespace: &Name, key: Digest) -> Result<Option<Entry>> {
         if let Some(ledger) = &self.0.ledger
@@ -78,20 +82,20 @@ impl Idempotency {
                 "only a finished key can be forgotten; an unknown one can be resolved",
             ));
         }
-        let forget_copy = async || match &self.0.replays {
-            Some(replays) => replays.forget(namespace, key).await,
-            None => Ok(()),
-        };
-        // Before, so that a failure leaves a key to try again on. After, since a replay makes a copy.
-        forget_copy().await?;
-        self.delete(namespace, &found).await?;
-        forget_copy().await
+        // First, so that a failure leaves a key to try again on.
+        if let Some(replays) = &self.0.replays {
+            replays.forget(namespace, key).await?;
+        }
+        self.delete(namespace, &found).await
     }
 
     async fn delete(&self, namespace: &Name, found: &Entry) -> Result<()> {
-        match found.store {
-            Store::Postgres => self.ledger()?.forget(namespace, found).await,
-            Store::Redis => self.redis()?.forget(namespace, found).await,
-        }
+        let is_deleted = match found.store {
+            Store::Postgres => self.ledger()?.forget(namespace, found).await?,
+            Store::Redis => self.redis()?.forget(namespace, found).await?,
+        };
+        is_deleted.then_some(()).ok_or_else(|| {
+            Error::new(ErrorKind::Superseded, "the key has changed meanwhile; look at it again")
+        })
     }
 }

@@ -119,10 +119,10 @@ impl RedisStore {
         entry(key, reply)
     }
 
-    /// Unless the key has changed hands, or its claim has ended, since it was found.
-    pub async fn forget(&self, namespace: &Name, found: &Entry) -> Result<()> {
+    /// As the ledger's.
+    pub async fn forget(&self, namespace: &Name, found: &Entry) -> Result<bool> {
         let verb = if found.is_done() { "forget_done" } else { "forget" };
-        self.run_one(namespace, verb, &found.as_claim()).await.map(drop)
+        Ok(self.run_one(namespace, verb, &found.as_claim()).await? == WON)
     }
 
     /// Says whether the claim is a recovery, or `None` if its owner no longer holds it.

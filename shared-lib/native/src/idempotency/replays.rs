@@ -33,6 +33,8 @@ const LONGEST_KEPT: Micros = 600 * SECOND;
 /// Postgres can answer instead, so a slow Redis is not waited for.
 const READ_TIMEOUT: Duration = Duration::from_millis(50);
 const FETCH_TIMEOUT: Duration = Duration::from_millis(250);
+/// Longer than a copy can be on its way to Redis.
+const KEEP_OUT_SECONDS: u64 = 60;
 /// For copies on their way to Redis.
 const UNWRITTEN_BYTES: usize = 64 << 20;
 
@@ -102,7 +104,10 @@ impl Replays {
     }
 
     pub async fn forget(&self, namespace: &Name, key: Digest) -> Result<()> {
-        self.transfers.redis.run(&redis::Cmd::del(redis_key(namespace, "done", &key))).await
+        self.transfers
+            .redis
+            .run(&redis::Cmd::set_ex(redis_key(namespace, "done", &key), "", KEEP_OUT_SECONDS))
+            .await
     }
 
     /// Writes in the background. A copy that is lost costs one read of Postgres.

@@ -1,6 +1,6 @@
 //! Reads devices from a CSV file, as a spreadsheet or a person would save it.
 
-use std::{borrow::Cow, collections::HashMap, fmt};
+use std::{borrow::Cow, cmp::Reverse, collections::HashMap, fmt};
 
 use csv::{Position, ReaderBuilder, StringRecord, Trim};
 
@@ -78,8 +78,9 @@ impl<'f> DeviceFile<'f> {
             first.filter(|row| headings.has_device(row)).map(move |row| (separator, row))
         });
         let named = |row: &StringRecord| row.iter().filter(|cell| !cell.is_empty()).count();
+        // A title may be the one word `device`, and a later row may have that word as a value.
         let best = candidates
-            .max_by_key(|(_, row)| (named(row), std::cmp::Reverse(position(row).record())));
+            .max_by_key(|(_, row)| (named(row) > 1, Reverse(position(row).line()), named(row)));
         let (separator, row) = best.ok_or_else(|| BadFile {
             message: "expected a header row with a `device` column, such as device,client,factory"
                 .into(),
@@ -106,7 +107,7 @@ impl<'f> DeviceFile<'f> {
         };
         rows.filter(move |row| row.iter().enumerate().any(is_read)).filter_map(|row| {
             let line = self.line_of(&row);
-            match self.repeats_header(&row) {
+            match self.check_quotes(&row).and_then(|()| self.repeats_header(&row)) {
                 Ok(true) => None,
                 Ok(false) => Some(self.change(&row, line).map(|change| (line, change))),
                 Err(error) => Some(Err(BadFile::at(line, error, false))),
@@ -120,6 +121,19 @@ impl<'f> DeviceFile<'f> {
         let breaks =
             rest.take_while(|byte| matches!(byte, b'\r' | b'\n')).filter(|&byte| byte == b'\n');
         position(row).line() + breaks.count() as u64
+    }
+
+    /// The reader takes a stray quote for the start of a cell that runs over the rows after it.
+    fn check_quotes(&self, row: &StringRecord) -> Result<()> {
+        let rest = self.text.get(position(row).byte() as usize..).unwrap_or_default();
+        let is_closed = |cell: &str| {
+            let written = rest.split_once(&cell.replace('"', "\"\""));
+            written.is_some_and(|(_, after)| after.trim_start().starts_with('"'))
+        };
+        let is_sound = row.iter().filter(|cell| cell.contains(['\n', '\r'])).all(is_closed);
+        is_sound
+            .then_some(())
+            .ok_or_else(|| Error::invalid("a quote opens a cell and is not closed"))
     }
 
     /// Files that were joined repeat their header. Under another one, the rows would be misread.

@@ -2,14 +2,11 @@
 
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
-use bytes::Bytes;
-use http_body_util::{BodyExt, Empty};
-use hyper_util::{client::legacy::Client, rt::TokioExecutor};
+use anyhow::{Context, Result};
 use serde::de::DeserializeOwned;
 use weir_core::config::Policy;
 
-use super::version;
+use super::{http, service, version};
 use crate::{
     checks::{self, Level, Proxy, Report},
     envoy::admin::{ServerInfo, Stats},
@@ -28,13 +25,22 @@ pub async fn check(address: &str, report: &mut Report) -> Result<Vec<Policy>> {
         get(address, "/clusters?format=json").await?,
     );
     let configs = checks::check_all(&proxy, report);
-    if configs.iter().any(|config| config.service.is_some()) {
-        check_callouts(address, report).await?;
+    if configs.iter().any(|config| config.service.is_some())
+        && check_callouts(address, report).await?
+    {
+        let is_local = ["127.", "localhost", "[::1]"]
+            .iter()
+            .any(|it| address.trim_start_matches("http://").starts_with(it));
+        for config in &configs {
+            service::check(&proxy, config, is_local, report).await;
+        }
+        report.drop_repeats();
     }
     Ok(configs)
 }
 
-async fn check_callouts(address: &str, report: &mut Report) -> Result<()> {
+/// Says whether the service has ever answered.
+async fn check_callouts(address: &str, report: &mut Report) -> Result<bool> {
     let give_up = tokio::time::Instant::now() + GREETING_TAKES;
     let (answered, failed) = loop {
         let stats: Stats = get(address, "/stats?format=json&filter=weir_callout__").await?;
@@ -64,18 +70,13 @@ async fn check_callouts(address: &str, report: &mut Report) -> Result<()> {
         (_, 0) => report.add(Level::Ok, "callouts", counted),
         _ => report.add(Level::Warning, "callouts", counted + "; Envoy's log has the reason"),
     }
-    Ok(())
+    Ok(answered > 0)
 }
 
 async fn get<T: DeserializeOwned>(address: &str, path: &str) -> Result<T> {
     let url =
         format!("http://{}{path}", address.trim_start_matches("http://").trim_end_matches('/'));
-    let read = async {
-        let client = Client::builder(TokioExecutor::new()).build_http::<Empty<Bytes>>();
-        let response = client.get(url.parse()?).await?;
-        ensure!(response.status().is_success(), "it answered {}", response.status());
-        Ok(serde_json::from_slice(&response.into_body().collect().await?.to_bytes())?)
-    };
-    let read = tokio::time::timeout(TIMEOUT, read).await.unwrap_or_else(|late| Err(late.into()));
-    read.with_context(|| format!("cannot read Envoy's admin endpoint at {url}"))
+    http::get(&url, TIMEOUT)
+        .await
+        .with_context(|| format!("cannot read Envoy's admin endpoint at {url}"))
 }

@@ -1,6 +1,8 @@
 //! `weir doctor`: reads a running Envoy and the stores, and changes nothing.
 
 mod envoy;
+mod http;
+mod service;
 mod stores;
 mod version;
 

@@ -29,8 +29,11 @@ use crate::{
     },
 };
 
-/// The service closes an idle connection after 120 s.
+/// The service closes an idle connection after 130 s.
 const SERVICE_IDLE_TIMEOUT: Seconds = Seconds(60.0);
+/// What the service's cluster keeps when it gets other hosts.
+const TRANSPORT_FIELDS: [&str; 3] =
+    ["transport_socket", "transport_socket_matches", "upstream_bind_config"];
 /// With one of these, a cluster would stop using it if it got `typed_extension_protocol_options`.
 const OLD_HTTP_OPTIONS: [&str; 5] = [
     "common_http_protocol_options",
@@ -56,7 +59,13 @@ impl Installation<'_> {
         let clusters = list_mut(&mut bootstrap["static_resources"], "clusters")?;
         match clusters.iter_mut().find(|other| other["name"] == name) {
             Some(_) if given.is_empty() => {}
-            Some(old) => *old = to_json(&cluster),
+            Some(old) => {
+                let mut new = to_json(&cluster);
+                for field in TRANSPORT_FIELDS.into_iter().filter(|field| old.get(field).is_some()) {
+                    new[field] = old[field].clone();
+                }
+                *old = new;
+            }
             None => clusters.push(to_json(&cluster)),
         }
         Ok(())

@@ -19,8 +19,8 @@ use crate::{
     checks::{
         buffer,
         detach::not_carried,
-        routes,
-        search::{each_route, find_fields, has_field, items_mut},
+        routes::{self, cluster_names},
+        search::{each_route, has_field, items_mut},
     },
     envoy::{
         any::to_json,
@@ -32,7 +32,7 @@ use crate::{
 };
 
 const ROUTE_FILTER: &str = "weir-route";
-const ROUTING_FIELDS: [&str; 3] = ["route_config", "rds", "scoped_routes"];
+const ROUTING_FIELDS: [&str; 2] = ["route_config", "rds"];
 /// While a packet waits for its verdict, Envoy holds what follows it, and resets a WebSocket past this.
 const WEBSOCKET_BUFFER_BYTES: usize = 32 << 20;
 /// Envoy's own.
@@ -58,13 +58,19 @@ impl Installation<'_> {
         json: &str,
     ) -> Result<()> {
         self.remove_detach(bootstrap)?;
+        let clusters = bootstrap["static_resources"]["clusters"].clone();
+        let knows_clusters = bootstrap["dynamic_resources"]["cds_config"].is_null();
         let mut chosen = listeners::choose::<ConnectionManager>(
             bootstrap,
             &self.args.listeners,
             Protocol::Http,
         )?;
-        if chosen.iter().any(|listener| has_field(listener, "transport_socket"))
-            && chosen.iter_mut().flat_map(|it| listeners::managers(it)).all(|it| needs_no_tls(it))
+        if knows_clusters
+            && chosen.iter().any(|listener| has_field(listener, "transport_socket"))
+            && chosen
+                .iter_mut()
+                .flat_map(|it| listeners::managers(it))
+                .all(|it| needs_no_tls(it, &clusters))
         {
             self.detach_target = carried::TARGET_CHECKED_LISTENER;
         }
@@ -112,8 +118,20 @@ impl Installation<'_> {
         self.prepare_manager(manager, &read, config);
         if let Some(routes) = manager.get_mut("route_config") {
             self.prepare_routes(routes, config)?;
+        } else {
+            self.note(
+                "routes that come from RDS were not checked; run `weir doctor` once Envoy has them",
+            );
         }
 
+        if let Some(timeout) = parts::max_detach_timeout(config)
+            .filter(|_| !has_field(&manager["route_config"], "timeout"))
+        {
+            self.note(format!(
+                "on a route with no `timeout`, a detached request gets {}s",
+                timeout.as_secs()
+            ));
+        }
         let routing = Routing { routes: detached_routes(manager, config), router };
         let shared = routings
             .iter()
@@ -215,11 +233,13 @@ impl Installation<'_> {
     }
 }
 
-/// Whether its routes are at hand, and use nothing of a TLS connection.
-fn needs_no_tls(manager: &Value) -> bool {
-    manager
-        .get("route_config")
-        .is_some_and(|routes| routes.get("vhds").is_none() && not_carried(routes, true).is_none())
+/// Whether its routes are at hand, and nothing behind Weir uses a fact of a TLS connection.
+fn needs_no_tls(manager: &Value, clusters: &Value) -> bool {
+    let router = manager["http_filters"].as_array().and_then(|filters| filters.last());
+    manager.get("route_config").is_some_and(|routes| {
+        routes.get("vhds").is_none()
+            && not_carried(&json!([routes, router, clusters]), true).is_none()
+    })
 }
 
 /// A route's default timeout of 15 s would cut a detached request short, so only the copy gets another.
@@ -234,15 +254,4 @@ fn detached_routes(manager: &Value, config: &Policy) -> Value {
         action.entry("timeout").or_insert(timeout.clone());
     }
     copy
-}
-
-/// Those that a route's action names.
-fn cluster_names(action: &Value) -> BTreeSet<String> {
-    let weighted = find_fields(&action["weighted_clusters"], "name");
-    weighted
-        .into_iter()
-        .chain([&action["cluster"]])
-        .filter_map(Value::as_str)
-        .map(String::from)
-        .collect()
 }

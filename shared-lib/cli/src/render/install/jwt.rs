@@ -12,6 +12,8 @@ use crate::{
     files::read_text,
 };
 
+const FILTER: &str = "weir-jwt";
+
 #[derive(clap::Args)]
 #[group(id = "jwt")]
 pub struct Args {
@@ -30,8 +32,13 @@ pub struct Args {
 impl Installation<'_> {
     /// `filters` are those before Weir.
     pub(super) fn verify_jwts(&mut self, filters: &mut Vec<Value>, config: &Policy) -> Result<()> {
-        if !filters.iter().any(has_type::<JwtAuthentication>) {
-            filters.extend(self.args.jwt.filter(config)?);
+        if let Some(own) = self.args.jwt.filter(config)? {
+            filters.retain(|filter| filter["name"] != FILTER);
+            ensure!(
+                !filters.iter().any(has_type::<JwtAuthentication>),
+                "it has a `jwt_authn` filter of its own; change the keys there, and leave --jwks out"
+            );
+            filters.push(own);
         }
         if config.idempotency.is_empty() && !config.tags.values().any(|tag| tag.source.is_jwt()) {
             return Ok(());
@@ -65,6 +72,6 @@ impl Args {
             "providers": { "main": provider },
             "rules": [{ "match": { "prefix": "/" }, "requires": { "requires_any": { "requirements": requirements } } }],
         });
-        Ok(Some(json!({ "name": "envoy.filters.http.jwt_authn", "typed_config": settings })))
+        Ok(Some(json!({ "name": FILTER, "typed_config": settings })))
     }
 }

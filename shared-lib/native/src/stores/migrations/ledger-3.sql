@@ -21,7 +21,11 @@ declare
         weir.digest_part('message') || weir.digest_part(namespace) || weir.digest_part(consumer)
         || weir.digest_part(id)
     );
-    own_fingerprint bytea := coalesce(fingerprint, 'j'::bytea || sha256(convert_to(payload::text, 'UTF8')), '');
+    -- Without the zeros that end a fraction, so that 30.0 is 30. Strings are matched only to be kept.
+    canonical text := regexp_replace(
+        payload::text, E'("(?:[^"\\\\]|\\\\.)*")|(?:[.]0+|([.][0-9]*[1-9])0+)(?![0-9])', E'\\1\\2', 'g'
+    );
+    own_fingerprint bytea := coalesce(fingerprint, 'j'::bytea || sha256(convert_to(canonical, 'UTF8')), '');
     first_fingerprint bytea;
 begin
     if own_key is null or id = '' or (ttl > '0') is not true then
