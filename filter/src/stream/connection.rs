@@ -15,76 +15,26 @@ use std::{
 use serde_json::Value;
 use weir_core::{
     config::ConnectionFact,
-    mqtt::{Handshake, Link, Malformed, Packet, Session},
+    mqtt::{Handshake, Link, Packet, Session},
     tags::{Proxy, metadata},
 };
 
-use super::event::{Event, Flow};
+use super::{
+    connection_state::{Access, Interruption, State},
+    event::{Event, Flow},
+};
 use crate::{
     host::{
         abi::{ContextId, Side, Transport},
-        context,
         http::Http,
         pipe::Pipe,
         undocumented,
     },
-    runtime::{Budget, Need, Reservation},
+    runtime::{Budget, Need},
 };
 
-/// What one connection may hold of packets that wait, of aliases and of refusals.
-const MAX_HELD_BYTES: usize = 4 << 20;
 /// Past this, what a client sends behind a packet that waits is left with Envoy.
 const MAX_READ_AHEAD: usize = 1 << 20;
-/// Less than this is not worth counting against the budget of all connections.
-const UNCOUNTED_BYTES: usize = 16 << 10;
-
-/// Why a connection gives no more packets.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Interruption {
-    /// Envoy no longer has it.
-    Closed,
-    BrokerClosed,
-    Malformed(Malformed),
-    Flooding,
-    /// Envoy refused a call.
-    Failed,
-}
-
-impl From<Malformed> for Interruption {
-    fn from(error: Malformed) -> Self {
-        Self::Malformed(error)
-    }
-}
-
-/// Whether Envoy's buffer of the client's bytes can be read and replaced now.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Access {
-    None,
-    InCallback,
-    Paused,
-}
-
-struct State {
-    id: ContextId,
-    transport: Transport,
-    link: Link,
-    access: Access,
-    /// How many bytes Envoy's buffer holds, and how many of those have been read.
-    buffered: usize,
-    read: usize,
-    /// The client has written since the last flush.
-    is_unflushed: bool,
-    /// See `Gate::Resumed`.
-    must_pause: bool,
-    /// Envoy sends its buffer on only when this callback has ended, so until then it must stay.
-    resumed_in: Option<u64>,
-    client_has_ended: bool,
-    interruption: Option<Interruption>,
-    reservation: Reservation,
-    /// The task, if it waits for something that the broker may send.
-    waker: Option<Waker>,
-    watches_broker: bool,
-}
 
 #[derive(Clone)]
 pub struct Connection(Rc<RefCell<State>>);
@@ -293,91 +243,6 @@ impl Connection {
             found.transpose().map_or(Poll::Pending, Poll::Ready)
         })
         .await
-    }
-}
-
-impl State {
-    fn pipe(&self) -> Result<Pipe, Interruption> {
-        let is_open = self.interruption != Some(Interruption::Closed);
-        is_open.then(|| Pipe::of(self.id, self.transport)).flatten().ok_or(Interruption::Closed)
-    }
-
-    fn is_being_resumed(&self) -> bool {
-        self.resumed_in == Some(context::callback_number())
-    }
-
-    fn is_ending(&self) -> bool {
-        self.client_has_ended || self.link.has_closed()
-    }
-
-    /// Reads what is new in Envoy's buffer, and says whether there was any.
-    fn read_on(&mut self) -> Result<bool, Interruption> {
-        if self.access == Access::None || self.read == self.buffered {
-            return Ok(false);
-        }
-        let bytes = self.pipe()?.read(Side::Request, self.read, self.buffered - self.read);
-        self.read = self.buffered;
-        self.link.receive(bytes.ok_or(Interruption::Failed)?)?;
-        self.count_memory().map(|()| true)
-    }
-
-    fn count_memory(&mut self) -> Result<(), Interruption> {
-        let bytes = self.link.heap_bytes();
-        self.reservation.clear();
-        let fits =
-            bytes <= UNCOUNTED_BYTES || bytes <= MAX_HELD_BYTES && self.reservation.grow(bytes);
-        fits.then_some(()).ok_or(Interruption::Flooding)
-    }
-
-    /// For when no packet waits.
-    fn flush_all(&mut self, waker: &Waker) -> Result<(), Interruption> {
-        match self.access {
-            Access::InCallback if self.must_pause => waker.wake_by_ref(),
-            Access::Paused if self.is_unflushed && self.is_being_resumed() => waker.wake_by_ref(),
-            Access::InCallback | Access::Paused if self.is_unflushed => {
-                self.flush()?;
-                self.is_unflushed = false;
-            }
-            _ => {}
-        }
-        Ok(())
-    }
-
-    fn flush(&mut self) -> Result<(), Interruption> {
-        let pipe = self.pipe()?;
-        pipe.write(Side::Request, &self.link.take_output()).ok_or(Interruption::Failed)?;
-        (self.buffered, self.read) = (0, 0);
-        if self.access == Access::Paused {
-            pipe.resume().ok_or(Interruption::Failed)?;
-            self.resumed_in = Some(context::callback_number());
-        }
-        // Only a network filter that has paused keeps its buffer.
-        if self.access == Access::InCallback || self.transport == Transport::Http {
-            let is_old =
-                || Http::of(self.id).is_none_or(|it| undocumented::loses_chunk_after_resume(&it));
-            self.must_pause = self.must_pause || self.access == Access::Paused && is_old();
-            self.access = Access::None;
-        }
-        self.count_memory()
-    }
-
-    fn relay_from_broker(&mut self, length: usize, has_ended: bool) {
-        let mut relay = || {
-            if length > 0 && !self.link.skip_from_broker(length) {
-                let pipe = self.pipe()?;
-                let bytes = pipe.read(Side::Response, 0, length).ok_or(Interruption::Failed)?;
-                let relayed = self.link.relay_from_broker(&bytes)?;
-                if relayed != bytes {
-                    pipe.write(Side::Response, &relayed).ok_or(Interruption::Failed)?;
-                }
-            }
-            if has_ended { Err(Interruption::BrokerClosed) } else { Ok(()) }
-        };
-        let failure = relay().err();
-        self.interruption = self.interruption.or(failure);
-        if self.watches_broker || self.interruption.is_some() {
-            self.waker.iter().for_each(Waker::wake_by_ref);
-        }
     }
 }
 

@@ -2,6 +2,7 @@
 
 mod body;
 mod connection;
+mod connection_state;
 mod event;
 mod exact;
 mod exchange;
@@ -12,7 +13,8 @@ mod response;
 mod response_state;
 
 pub use body::{Body, Overflow};
-pub use connection::{Connection, Interruption};
+pub use connection::Connection;
+pub use connection_state::Interruption;
 pub use event::{Event, Flow};
 pub use exact::RouteHeaders;
 pub use exchange::{Exchange, Verdict};

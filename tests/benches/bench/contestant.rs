@@ -254,7 +254,7 @@ pub async fn until_listening(process: &Process, address: SocketAddr) {
 
 /// How many requests this Envoy has sent to the application.
 pub async fn forwarded(envoy: &Envoy) -> f64 {
-    envoy.stat(r"^cluster\.application\.upstream_rq_total$").await as f64
+    envoy.stat(r"^cluster\.application(-grpc)?\.upstream_rq_total$").await as f64
 }
 
 pub struct Contestant {
