@@ -1,6 +1,6 @@
 //! One HTTP request, from its headers to its verdict: tags, then limits, then idempotency or a lookup.
 
-use std::{cell::RefCell, pin::pin, rc::Rc};
+use std::{cell::RefCell, future::pending, pin::pin, rc::Rc};
 
 use futures_util::future::{Either, join, select};
 use weir_core::{
@@ -22,7 +22,8 @@ use super::{
 use crate::{
     guards::{
         idempotency::{self, Candidate, Sent},
-        lookups::{self, Writes},
+        limits::Decision,
+        lookups::{self, ReadAhead, Writes},
     },
     stream::{Attempts, Exchange, Stream, Watch},
 };
@@ -87,7 +88,7 @@ struct HttpFlow<'f> {
 enum LastGuard<'c> {
     None,
     Idempotency(Box<Candidate<'c>>),
-    Lookup(&'c LookupRule),
+    Lookup(&'c LookupRule, Option<ReadAhead>),
 }
 
 impl<'f> HttpFlow<'f> {
@@ -103,9 +104,10 @@ impl<'f> HttpFlow<'f> {
         let for_tags = self.guards.has_body_tags.then(|| config.body_for_tags(request)).flatten();
         stream.copy_body(max_body_needed(config, request, for_tags));
         let tags = self.read_tags(for_tags).await?;
-        let last = self.choose_last_guard(&tags);
+        let mut last = self.choose_last_guard(&tags);
         stream.copy_body(last.body_needed());
-        self.charge_limits(&tags).await?;
+        let decision = self.charge_limits(&tags, &mut last).await?;
+        self.act_on(decision)?;
 
         if mqtt::may_be_within(config, &self.exchange.request) {
             Box::pin(mqtt::serve_websocket(self.guards, &mut self.exchange, tags)).await;
@@ -149,22 +151,38 @@ impl<'f> HttpFlow<'f> {
         Ok(tags)
     }
 
-    async fn charge_limits(&mut self, tags: &Tags<'f>) -> Result<(), Refusal> {
-        let Guards { config, limiter, .. } = self.guards;
-        let mut selection = limits::select(config, Work::Request(&self.exchange.request), tags);
+    async fn charge_limits(
+        &self,
+        tags: &Tags<'f>,
+        last: &mut LastGuard<'_>,
+    ) -> Result<Decision, Refusal> {
+        let (Guards { config, limiter, lookups, .. }, exchange) = (self.guards, &self.exchange);
+        let mut selection = limits::select(config, Work::Request(&exchange.request), tags);
         if !self.progress.borrow().charged.is_empty() {
             selection.retain(|limit| !self.progress.borrow().charged.contains(&limit.name));
         }
-        // A client that hangs up gives up its place in a queue.
         let may_wait = selection.charges.iter().any(|charge| charge.delay > 0);
-        let stream = self.exchange.stream;
-        let hung_up = pin!(async {
-            if may_wait { stream.closed().await } else { std::future::pending().await }
+        // This starts only if the verdict takes a trip.
+        let meanwhile = pin!(async {
+            if may_wait {
+                // A client that hangs up gives up its place in a queue.
+                return exchange.stream.closed().await;
+            }
+            if let LastGuard::Lookup(rule, ahead) = last
+                && limiter.expects_to_admit()
+            {
+                *ahead = lookups.read_ahead(rule, exchange);
+            }
+            pending::<()>().await;
         });
-        let mut decision = match select(pin!(limiter.charge(selection, tags)), hung_up).await {
-            Either::Left((decision, _)) => decision?,
-            Either::Right(_) => return Err(Reason::LimitExceeded.because("The client has gone.")),
-        };
+        match select(pin!(limiter.charge(selection, tags)), meanwhile).await {
+            Either::Left((decision, _)) => decision,
+            Either::Right(_) => Err(Reason::LimitExceeded.because("The client has gone.")),
+        }
+    }
+
+    fn act_on(&mut self, mut decision: Decision) -> Result<(), Refusal> {
+        let config = &self.guards.config;
         let mut progress = self.progress.borrow_mut();
         if config.limit_headers != LimitHeaders::None && !decision.charges.is_empty() {
             progress.limit_headers =
@@ -189,7 +207,8 @@ impl<'f> HttpFlow<'f> {
         } else if let Some(candidate) = idempotency.candidate(config, exchange, tags) {
             LastGuard::Idempotency(candidate.into())
         } else {
-            rule_for(config, &exchange.request, tags).map_or(LastGuard::None, LastGuard::Lookup)
+            rule_for(config, &exchange.request, tags)
+                .map_or(LastGuard::None, |rule| LastGuard::Lookup(rule, None))
         }
     }
 
@@ -205,8 +224,8 @@ impl<'f> HttpFlow<'f> {
             (LastGuard::Idempotency(candidate), None) => {
                 Box::pin(idempotency.guard(&candidate, exchange)).await
             }
-            (LastGuard::Lookup(rule), None) => {
-                Box::pin(lookups.guard(rule, exchange)).await;
+            (LastGuard::Lookup(rule, ahead), None) => {
+                Box::pin(lookups.guard(rule, exchange, ahead)).await;
                 Sent::AsUsual
             }
             (LastGuard::None, None) => {
@@ -225,7 +244,7 @@ impl LastGuard<'_> {
         match self {
             Self::None => None,
             Self::Idempotency(candidate) => candidate.body_needed(),
-            Self::Lookup(rule) => lookups::body_needed(rule),
+            Self::Lookup(rule, _) => lookups::body_needed(rule),
         }
     }
 }

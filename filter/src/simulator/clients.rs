@@ -34,18 +34,14 @@ impl World {
             Vec::from_iter((0..3).map(|_| self.rng.choice([0, 0, 1, 1, 2, 2, 3, 4, 6]).unwrap()));
         for _ in 0..self.rng.usize(5..30) {
             let kind = *self.rng.choice(&kinds).unwrap();
-            let (delay, request) = (self.millis(0..during), self.any_request(kind));
-            self.after(delay, move |world| {
-                let worker = world.any_worker();
-                world.call(request, worker, false);
-            });
+            self.plan_call(kind, during);
         }
         for _ in 0..if self.chance(0.02) { 2 * MAX_PINGS } else { 0 } {
-            let (delay, request) = (self.millis(0..600), self.any_request(5));
-            self.after(delay, move |world| {
-                let worker = world.any_worker();
-                world.call(request, worker, false);
-            });
+            self.plan_call(5, 600);
+        }
+        // So many readers that a worker reads the cache ahead, and then has some refused.
+        for _ in 0..if self.chance(0.03) { 60 } else { 0 } {
+            self.plan_call(2, 600);
         }
         // Rarely, a flood at one worker.
         if self.chance(0.01) {
@@ -55,6 +51,14 @@ impl World {
                 self.call(request, worker, false);
             }
         }
+    }
+
+    fn plan_call(&mut self, kind: u8, within_millis: u64) {
+        let (delay, request) = (self.millis(0..within_millis), self.any_request(kind));
+        self.after(delay, move |world| {
+            let worker = world.any_worker();
+            world.call(request, worker, false);
+        });
     }
 
     /// With no more faults, each key is retried, each item is read, and each user sends a reading.

@@ -131,6 +131,7 @@ impl Filter {
                 { "name": "guesses", "match": { "path": "/guesses" }, "window": window(MAX_GUESSES), "settle": { "statuses": [401] }, "ban": "10s", "delay": self.queues_jobs.then_some("2s") },
                 { "name": "logins", "match": { "path": "/logins" }, "per": ["login"], "window": window(MAX_LOGINS) },
                 { "name": "paced", "match": { "path": "/paced" }, "cell": { "rate": 2, "period": "1s", "capacity": 1 }, "delay": "1s" },
+                { "name": "readers", "match": { "path": "/items/{id}" }, "window": { "max": 40, "period": "5s" }, "ban": "1s" },
                 { "name": "pings", "match": { "path": "/pings" }, "window": window(MAX_PINGS) },
             ],
             "idempotency": [{

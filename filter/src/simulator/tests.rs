@@ -11,7 +11,7 @@ use std::{
 use super::{mqtt, promises, world::World};
 
 /// A run that reached none of these would prove nothing about it.
-const MUST_BE_REACHED: [&str; 39] = [
+const MUST_BE_REACHED: [&str; 41] = [
     "bloom__items__loaded",
     "callout__presence__answered",
     "idempotency__orders__body_timeout",
@@ -36,6 +36,7 @@ const MUST_BE_REACHED: [&str; 39] = [
     "limit__pings__leased",
     "limit__publishes__fallback",
     "limit__publishes__refused",
+    "limit__readers__refused",
     "limit__tokens__unsettled",
     "limit__user__fallback",
     "limit__user__overloaded",
@@ -45,6 +46,7 @@ const MUST_BE_REACHED: [&str; 39] = [
     "lookup__items__cache_hit",
     "lookup__items__not_public",
     "lookup__items__not_ready",
+    "lookup__items__read_ahead",
     "lookup__items__remembered_missing",
     "mqtt__connections__accepted",
     "mqtt__connections__limit_exceeded",

@@ -57,6 +57,8 @@ pub enum Proxy {
     DetachedUncached,
     Bloom,
     Cache,
+    /// The same, behind a limit for each document, with no leases.
+    LimitedCache,
 }
 
 fn cell((tag, max): (&str, u32)) -> Value {
@@ -111,6 +113,8 @@ impl Proxy {
         let detached = keys(json!({ "detach": { "cluster": "weir-detached" } }));
         let items = json!({ "name": "items", "id": "integer", "bloom": "items" });
         let items = with(items, path("/items/{id}"));
+        let cache = json!({ "cache": { "ttl": "10m", "public": true } });
+        let cached = json!({ "lookups": [with(items.clone(), cache)] });
         filter(match self {
             Self::Bare
             | Self::EmptyFilter
@@ -151,8 +155,10 @@ impl Proxy {
             Self::Detached => detached,
             Self::DetachedUncached => with(detached, json!({ "memory": { "replays": "1KB" } })),
             Self::Bloom => json!({ "lookups": [items] }),
-            Self::Cache => {
-                json!({ "lookups": [with(items, json!({ "cache": { "ttl": "10m", "public": true } }))] })
+            Self::Cache => cached,
+            Self::LimitedCache => {
+                let limit = with(cell(GENEROUS[0]), json!({ "per": ["path"] }));
+                with(cached, json!({ "limits": [limit], "leases": false }))
             }
         })
     }
@@ -272,7 +278,7 @@ impl Contestant {
         let stores = match proxy {
             Sharded(count) => Stores { redis: Shards::cluster(count).await, postgres: None },
             _ if proxy.has_quota() => Stores::with_postgres().await,
-            KeysInPostgres | Detached | DetachedUncached | Bloom | Cache => {
+            KeysInPostgres | Detached | DetachedUncached | Bloom | Cache | LimitedCache => {
                 Stores::with_postgres().await
             }
             _ => Stores::redis_only().await,
@@ -320,7 +326,7 @@ impl Contestant {
             );
             fs::write(&file, "device,client\n".to_owned() + &String::from_iter(rows)).unwrap();
             machine::output_of(stores.weir("device import").arg(file)).await;
-        } else if matches!(proxy, Bloom | Cache) {
+        } else if matches!(proxy, Bloom | Cache | LimitedCache) {
             bloom::attach(&stores, ITEMS).await;
             bloom::until_loaded(&envoy).await;
         }

@@ -89,6 +89,8 @@ pub fn all() -> Vec<Row> {
         row("wide-grpc", "First gRPC call of 1 KB, on Redis", GrpcOrders.over(128), KeysInRedis, &[]),
         row("wide-stored", "Replay from Redis", Retries.over(128), DetachedUncached, &[]),
         row("wide-cache", "Cache hit", Items(1000).over(128), Cache, &[]),
+        row("wide-cache-limited", "A limit and a cache hit", Items(1000).over(128), LimitedCache, &[]),
+        row("wide-cache-distant", "The same at one connection, 1 ms a hop", Items(1000).over(1).with(Layout::Distant), LimitedCache, &[Target(AddedLatency, 1.1, Cache)]),
         row("wide-cache-miss", "Cache miss", Items(ITEMS).over(128), Cache, &[]),
         row("wide-body-tag", "A limit on a field of the body", Readings.over(128), BodyTag, &[]),
         row("shards-1", "`shard_by` on 1 Redis node", fleet, Sharded(1), &[]),

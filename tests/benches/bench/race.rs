@@ -150,7 +150,7 @@ impl Lane {
             (Retries, DetachedUncached) => (all_answered, Some("idempotency__orders__replayed")),
             (Retries, _) => (all_answered, Some("idempotency__orders__replayed.*")),
             (Items(ITEMS), Cache) => (all_pass, Some("lookup__items__cache_miss")),
-            (_, Cache) => (all_answered, Some("lookup__items__cache_hit")),
+            (_, Cache | LimitedCache) => (all_answered, Some("lookup__items__cache_hit")),
             (Items(_), _) => (all_pass, Some("lookup__items__maybe")),
             (AbsentItems, _) => (others_refused && passed <= 3.0, Some("lookup__items__absent")),
             _ => (all_pass, Some("idempotency__orders__ran")),

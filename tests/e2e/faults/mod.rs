@@ -6,7 +6,7 @@ mod endpoint;
 mod postgres;
 mod proxy;
 mod redis;
-mod replies;
+pub mod replies;
 mod service;
 mod topologies;
 

@@ -10,5 +10,5 @@ mod shadow;
 mod store;
 
 pub use holds::Held;
-pub use limiter::Limiter;
+pub use limiter::{Decision, Limiter};
 pub use outcome::LimitOutcome;

@@ -12,10 +12,10 @@ use weir_core::{
     SECOND,
     config::{LookupRule, Name, Pointer, Policy, Size},
     digest::ShortDigest,
-    http::Answer,
+    http::{Answer, Headers, Request},
     idempotency::Delivery,
     lookups::{
-        CacheEntry, CacheRead, CacheWrite, Cached, Destination, Fill, Vary, Version,
+        CacheEntry, CacheRead, Destination, Fill, Vary,
         cache_rules::{self, NotKept},
         document_key, meta,
     },
@@ -24,7 +24,11 @@ use weir_core::{
     time,
 };
 
-use super::{fences::Fences, outcome::LookupOutcome};
+use super::{
+    fences::Fences,
+    outcome::LookupOutcome,
+    reads::{self, Filler, ReadAhead, Reply},
+};
 use crate::{
     host::clock,
     runtime::Runtime,
@@ -52,15 +56,13 @@ struct Lookup<'l> {
     exchange: &'l Exchange<'l>,
     rule: &'l LookupRule,
     vary: &'l RefCell<Vary>,
-    meta_fields: &'l [Pointer],
     wants_meta: bool,
     destination: Destination,
 }
 
 enum Found {
     Hit(Answer),
-    /// This request is to fill the cache, under this version.
-    Miss(Version),
+    Miss(Filler),
     Bypass,
 }
 
@@ -73,34 +75,54 @@ impl Cache {
         Self { runtime, fences, vary_by_rule, routes_change: Cell::new(false) }
     }
 
-    pub async fn serve(&self, rule: &LookupRule, id: &str, exchange: &mut Exchange<'_>) {
-        let Some(vary) = self.vary_by_rule.get(&rule.name) else { return exchange.forward() };
-        let meta_fields = rule.cache.as_ref().map_or(&[][..], |cache| &cache.meta);
-        let for_detail =
-            meta::request_for_detail(&exchange.request).filter(|_| !meta_fields.is_empty());
-        let wants_meta = for_detail.map(|headers| *exchange.headers_mut() = headers).is_some();
-        let destination = self.destination(exchange);
-        let lookup =
-            Lookup { cache: self, exchange, rule, vary, meta_fields, wants_meta, destination };
+    /// Sends the read that [`Self::serve`] will need, unless that must change the request first.
+    pub fn read_ahead(
+        &self,
+        rule: &LookupRule,
+        id: &str,
+        exchange: &Exchange,
+    ) -> Option<ReadAhead> {
+        if self.fences.cache_is_behind() || for_detail(rule, &exchange.request).is_some() {
+            return None;
+        }
+        let read = self.lookup(rule, exchange, false)?.question(id)?;
+        self.runtime.metrics.count(&rule.name, LookupOutcome::ReadAhead);
+        Some(ReadAhead::start(&self.runtime, read))
+    }
 
-        let (collection, document) = (rule.collection().to_string(), document_key(id));
-        let entry = CacheEntry { collection, document, variant: lookup.variant() };
-        match lookup.read(&entry).await {
+    pub async fn serve(
+        &self,
+        rule: &LookupRule,
+        id: &str,
+        exchange: &mut Exchange<'_>,
+        ahead: Option<ReadAhead>,
+    ) {
+        let for_detail = for_detail(rule, &exchange.request);
+        let wants_meta = for_detail.map(|headers| *exchange.headers_mut() = headers).is_some();
+        let Some(lookup) = self.lookup(rule, exchange, wants_meta) else {
+            return exchange.forward();
+        };
+        match lookup.read(id, ahead).await {
             Found::Hit(answer) => lookup.send_hit(answer).await,
-            Found::Miss(version) => {
+            Found::Miss(filler) => {
                 lookup.count(LookupOutcome::CacheMiss);
-                let finish = CacheWrite::Finish { entry, version, fill: lookup.fetch(true).await };
-                let runtime = self.runtime.clone();
-                // If this is lost, the next request to wait takes over in a few seconds.
-                self.runtime
-                    .executor
-                    .spawn(async move { runtime.ask(&finish).await.unwrap_or(()) });
+                filler.finish(lookup.fetch(true).await);
             }
             Found::Bypass => {
                 lookup.count(LookupOutcome::CacheBypass);
                 lookup.fetch(false).await;
             }
         }
+    }
+
+    fn lookup<'l>(
+        &'l self,
+        rule: &'l LookupRule,
+        exchange: &'l Exchange<'l>,
+        wants_meta: bool,
+    ) -> Option<Lookup<'l>> {
+        let (vary, destination) = (self.vary_by_rule.get(&rule.name)?, self.destination(exchange));
+        Some(Lookup { cache: self, exchange, rule, vary, wants_meta, destination })
     }
 
     /// Where Envoy is going to send the request.
@@ -115,28 +137,42 @@ impl Cache {
     }
 }
 
+fn meta_fields(rule: &LookupRule) -> &[Pointer] {
+    rule.cache.as_ref().map_or(&[], |cache| &cache.meta)
+}
+
+/// What to send in place of a request for the meta view.
+fn for_detail(rule: &LookupRule, request: &Request) -> Option<Headers> {
+    meta::request_for_detail(request).filter(|_| !meta_fields(rule).is_empty())
+}
+
 impl Lookup<'_> {
-    async fn read(&self, entry: &CacheEntry) -> Found {
-        let (Cache { runtime, fences, .. }, Exchange { request, stream, .. }) =
-            (self.cache, self.exchange);
-        if cache_rules::bypasses(request) {
-            return Found::Bypass;
+    /// `None` if the request wants nothing from a cache.
+    fn question(&self, id: &str) -> Option<CacheRead> {
+        if cache_rules::bypasses(&self.exchange.request) {
+            return None;
         }
-        let read = CacheRead {
-            entry: entry.clone(),
+        let (collection, document) = (self.rule.collection().to_string(), document_key(id));
+        Some(CacheRead {
+            entry: CacheEntry { collection, document, variant: self.variant() },
             meta: self.wants_meta,
             missing_variant: None,
             follows_feed: self.rule.bloom.is_some(),
-        };
+        })
+    }
+
+    async fn read(&self, id: &str, mut ahead: Option<ReadAhead>) -> Found {
+        let Cache { runtime, fences, .. } = self.cache;
+        let Some(read) = self.question(id) else { return Found::Bypass };
         let mut backoff = runtime.backoff(POLL_PAUSES, MAX_WAIT);
-        while stream.is_held() && !fences.cache_is_behind() {
-            match runtime.ask(&read).await {
-                Ok(Cached::Hit { answer, age }) => {
+        while self.exchange.stream.is_held() && !fences.cache_is_behind() {
+            match reads::ask(runtime, &read, ahead.take()).await {
+                Reply::Hit { answer, age } => {
                     return self.usable(&answer, age / SECOND).map_or(Found::Bypass, Found::Hit);
                 }
-                Ok(Cached::Miss(version)) => return Found::Miss(version),
-                Ok(Cached::Filling) if backoff.wait().await => {}
-                Ok(Cached::Filling | Cached::Bypass) | Err(_) => break,
+                Reply::Miss(filler) => return Found::Miss(filler),
+                Reply::Filling if backoff.wait().await => {}
+                Reply::Filling | Reply::Bypass => break,
             }
         }
         Found::Bypass
@@ -198,8 +234,8 @@ impl Lookup<'_> {
             return Fill::Uncacheable;
         };
         let view = match answer.status {
-            _ if self.meta_fields.is_empty() => None,
-            200 => meta::view(&answer, self.meta_fields),
+            _ if meta_fields(self.rule).is_empty() => None,
+            200 => meta::view(&answer, meta_fields(self.rule)),
             _ => Some(answer.clone()),
         };
         if rewrites {

@@ -14,6 +14,7 @@ use super::{
     fences::Fences,
     outcome::LookupOutcome,
     presence::{Checker, Existence, id_digest},
+    reads::ReadAhead,
 };
 use crate::{
     runtime::{Outages, Runtime},
@@ -47,8 +48,22 @@ impl Lookups {
         }
     }
 
+    /// Begins to read the cache, if it is certain that [`Self::guard`] would.
+    pub fn read_ahead(&self, rule: &LookupRule, exchange: &Exchange) -> Option<ReadAhead> {
+        let id =
+            is_cached(rule, exchange).then(|| lookups::id_in_head(rule, &exchange.request))??;
+        let is_read = rule.enforce.includes(|| id_digest(rule, &id))
+            && self.checker.passes_at_once(rule, &id);
+        is_read.then(|| self.cache.read_ahead(rule, &id, exchange))?
+    }
+
     /// Forwards or answers the request.
-    pub async fn guard(&self, rule: &LookupRule, exchange: &mut Exchange<'_>) {
+    pub async fn guard(
+        &self,
+        rule: &LookupRule,
+        exchange: &mut Exchange<'_>,
+        ahead: Option<ReadAhead>,
+    ) {
         let (metrics, stream) = (&self.runtime.metrics, exchange.stream);
         let count = |outcome: LookupOutcome| metrics.count(&rule.name, outcome);
         let Some(id) = self.read_id(rule, exchange).await else {
@@ -72,8 +87,8 @@ impl Lookups {
         }
 
         stream.watch(Watch::Status);
-        if is_enforced && rule.caches() && cache_rules::covers(&exchange.request) {
-            Box::pin(self.cache.serve(rule, &id, exchange)).await;
+        if is_enforced && is_cached(rule, exchange) {
+            Box::pin(self.cache.serve(rule, &id, exchange, ahead)).await;
         } else {
             exchange.forward();
         }
@@ -101,6 +116,10 @@ impl Lookups {
             body.overflow.is_none() && grpc::first_frame(body.bytes()) == Some(body.bytes());
         lookups::id_in_message(rule, body.bytes()).filter(|_| is_unary)
     }
+}
+
+fn is_cached(rule: &LookupRule, exchange: &Exchange) -> bool {
+    rule.caches() && cache_rules::covers(&exchange.request)
 }
 
 fn answer_not_found(rule: &LookupRule, exchange: &Exchange) {

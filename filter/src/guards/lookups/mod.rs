@@ -6,6 +6,8 @@ mod fences;
 mod guard;
 mod outcome;
 mod presence;
+mod reads;
 
 pub use fences::Writes;
 pub use guard::{Lookups, body_needed};
+pub use reads::ReadAhead;

@@ -18,6 +18,8 @@ pub enum LookupOutcome {
     CacheHit,
     CacheMiss,
     CacheBypass,
+    /// The cache was read while the request waited for its limits.
+    ReadAhead,
     NotPublic,
 }
 

@@ -61,6 +61,12 @@ impl Checker {
         Self { runtime, blooms, suspects: Lru::new(SUSPECTS_BYTES).into() }
     }
 
+    /// Whether [`Self::check`] would let the id pass with no trip.
+    pub fn passes_at_once(&self, rule: &LookupRule, id: &str) -> bool {
+        let bloom = rule.bloom.as_ref().and_then(|name| self.blooms.get(name));
+        bloom.is_none_or(|bloom| self.find_suspect(rule, id).is_none() && bloom.copy.holds(id))
+    }
+
     pub async fn check(&self, rule: &LookupRule, id: &str) -> Existence {
         let named = rule.bloom.as_ref().and_then(|name| self.blooms.get_key_value(name));
         let Some((name, Bloom { copy, not_ready_until })) = named else {
