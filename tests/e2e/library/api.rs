@@ -95,6 +95,20 @@ async fn a_superseded_ticket_gets_409_and_bad_input_400() {
 }
 
 #[tokio::test]
+async fn a_ticket_ends_its_claim_only_in_its_own_namespace() {
+    let stores = Stores::start().await;
+    let service = stores.serve().await;
+    let ticket = post(&service, "claim", claim_of("m", json!({}))).await.json()["ticket"].take();
+    for verb in ["complete", "release"] {
+        let elsewhere = service.client.post(&format!("/v1/namespaces/mail/messages/{verb}"));
+        assert_eq!(elsewhere.json(json!({ "ticket": ticket })).await.status, 400);
+    }
+    let (as_in_0_1_0, _) = ticket.as_str().unwrap().split_once('.').unwrap();
+    assert_eq!(post(&service, "complete", json!({ "ticket": as_in_0_1_0 })).await.status, 204);
+    assert_eq!(post(&service, "claim", claim_of("m", json!({}))).await.json()["turn"], "duplicate");
+}
+
+#[tokio::test]
 async fn a_batch_has_a_turn_for_each_claim() {
     let stores = Stores::start().await;
     let service = stores.serve().await;

@@ -161,7 +161,13 @@ impl Consumer {
     }
 
     async fn turn(&self, claim: &Claim, decision: Decision, may_be_own: bool) -> Result<Turn> {
-        let first = |recovery| Turn::First(Ticket { claim: claim.clone().into(), recovery });
+        let first = |recovery| {
+            Turn::First(Ticket {
+                claim: claim.clone().into(),
+                recovery,
+                namespace: self.namespace.to_string(),
+            })
+        };
         let unknown = || Turn::Unknown { key: claim.key.to_string() };
         Ok(match decision {
             Decision::Won { recovery } => first(recovery),
@@ -190,7 +196,10 @@ impl Consumer {
     ///
     /// After [`ErrorKind::Superseded`], stop: somebody else may be handling the message.
     pub async fn extend(&self, ticket: &Ticket, deadline: Duration) -> Result<()> {
-        let claim = Claim { deadline: clamped_micros(deadline), ..*ticket.claim.clone() };
+        let claim = Claim {
+            deadline: clamped_micros(deadline),
+            ..ticket.claim_in(&self.namespace)?.clone()
+        };
         self.counted("extended", self.stores.extend(&self.namespace, &claim).await.map(drop))
     }
 
@@ -203,10 +212,8 @@ impl Consumer {
     /// [`ErrorKind::Superseded`], the result is not kept, and the message may have been handled twice.
     pub async fn complete(&self, ticket: &Ticket, result: &[u8]) -> Result<()> {
         let answer = (result.len() <= Size::MAX_BODY.0).then(|| result.to_vec());
-        self.counted(
-            "completed",
-            self.stores.complete(&self.namespace, &ticket.claim, answer).await,
-        )
+        let claim = ticket.claim_in(&self.namespace)?;
+        self.counted("completed", self.stores.complete(&self.namespace, claim, answer).await)
     }
 
     /// Records that the message was certainly not handled, so that its next delivery is. That needs
@@ -216,7 +223,8 @@ impl Consumer {
     ///
     /// After a [transient](Error::is_transient) error, call this again.
     pub async fn release(&self, ticket: &Ticket) -> Result<()> {
-        self.counted("released", self.stores.release(&self.namespace, &ticket.claim).await)
+        let claim = ticket.claim_in(&self.namespace)?;
+        self.counted("released", self.stores.release(&self.namespace, claim).await)
     }
 
     /// Claims inside the caller's transaction, so that the claim and the work commit together:

@@ -17,6 +17,8 @@ const FORMAT: u8 = 1;
 pub struct Ticket {
     pub(super) claim: Box<Claim>,
     pub(super) recovery: bool,
+    /// Empty in a ticket that 0.1.0 handed out.
+    pub(super) namespace: String,
 }
 
 impl Ticket {
@@ -25,12 +27,22 @@ impl Ticket {
     pub fn is_recovery(&self) -> bool {
         self.recovery
     }
+
+    /// In another namespace it would end a claim that nobody made, and leave its own running.
+    pub(super) fn claim_in(&self, namespace: &str) -> Result<&Claim> {
+        let own = &self.namespace;
+        (own.is_empty() || own == namespace).then_some(&*self.claim).ok_or_else(|| {
+            Error::invalid(format!(
+                "expected a ticket of the namespace `{namespace}`, found one of {own:?}"
+            ))
+        })
+    }
 }
 
 impl fmt::Display for Ticket {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let bytes = wire::encode_versioned(FORMAT, &(&self.claim, self.recovery));
-        f.write_str(&BASE64_URL_SAFE_NO_PAD.encode(bytes))
+        write!(f, "{}.{}", BASE64_URL_SAFE_NO_PAD.encode(bytes), self.namespace)
     }
 }
 
@@ -38,9 +50,10 @@ impl FromStr for Ticket {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self> {
-        let bytes = BASE64_URL_SAFE_NO_PAD.decode(text).unwrap_or_default();
+        let (encoded, namespace) = text.split_once('.').unwrap_or((text, ""));
+        let bytes = BASE64_URL_SAFE_NO_PAD.decode(encoded).unwrap_or_default();
         let (claim, recovery) = wire::decode_versioned(FORMAT, &bytes)
             .map_err(|_| Error::invalid("expected a ticket as a claim returned it"))?;
-        Ok(Self { claim, recovery })
+        Ok(Self { claim, recovery, namespace: namespace.into() })
     }
 }
