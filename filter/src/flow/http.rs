@@ -23,7 +23,7 @@ use crate::{
     guards::{
         idempotency::{self, Candidate, Sent},
         limits::Decision,
-        lookups::{self, ReadAhead, Writes},
+        lookups::{self, Peek, Writes},
     },
     stream::{Attempts, Exchange, Stream, Watch},
 };
@@ -88,7 +88,7 @@ struct HttpFlow<'f> {
 enum LastGuard<'c> {
     None,
     Idempotency(Box<Candidate<'c>>),
-    Lookup(&'c LookupRule, Option<ReadAhead>),
+    Lookup(&'c LookupRule, Option<Peek>),
 }
 
 impl<'f> HttpFlow<'f> {
@@ -168,10 +168,8 @@ impl<'f> HttpFlow<'f> {
                 // A client that hangs up gives up its place in a queue.
                 return exchange.stream.closed().await;
             }
-            if let LastGuard::Lookup(rule, ahead) = last
-                && limiter.expects_to_admit()
-            {
-                *ahead = lookups.read_ahead(rule, exchange);
+            if let LastGuard::Lookup(rule, peek) = last {
+                *peek = lookups.peek(rule, exchange);
             }
             pending::<()>().await;
         });
@@ -224,8 +222,8 @@ impl<'f> HttpFlow<'f> {
             (LastGuard::Idempotency(candidate), None) => {
                 Box::pin(idempotency.guard(&candidate, exchange)).await
             }
-            (LastGuard::Lookup(rule, ahead), None) => {
-                Box::pin(lookups.guard(rule, exchange, ahead)).await;
+            (LastGuard::Lookup(rule, peek), None) => {
+                Box::pin(lookups.guard(rule, exchange, peek)).await;
                 Sent::AsUsual
             }
             (LastGuard::None, None) => {

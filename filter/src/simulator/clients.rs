@@ -39,7 +39,7 @@ impl World {
         for _ in 0..if self.chance(0.02) { 2 * MAX_PINGS } else { 0 } {
             self.plan_call(5, 600);
         }
-        // So many readers that a worker reads the cache ahead, and then has some refused.
+        // So many readers that a worker peeks into the cache, and then has some refused.
         for _ in 0..if self.chance(0.03) { 60 } else { 0 } {
             self.plan_call(2, 600);
         }

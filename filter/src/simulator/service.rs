@@ -10,7 +10,7 @@ use weir_core::{
     idempotency::{Claim, Decision, Outcome, Owner, Record, Settle, State},
     limits::{self, Charges, Counter, Quota, Ruling, Wait},
     lookups::{
-        CacheRead, CacheWrite, Cached, Check, Fill, Pages, PagesReply, Presence,
+        CachePeek, CacheRead, CacheWrite, Cached, Check, Fill, Pages, PagesReply, Presence,
         bloom::{Bloom, Layout},
     },
     mqtt::presence::{self, Report},
@@ -108,6 +108,9 @@ impl Service {
             Check::PATH => each(batch, store, |check| self.check(check, history)),
             Pages::PATH => each(batch, store, |pages| self.pages(pages)),
             CacheRead::PATH => each(batch, store, |read| self.read(read)),
+            CachePeek::PATH => {
+                each(batch, store, |CachePeek(read)| self.hit(&read).unwrap_or(Cached::Bypass))
+            }
             CacheWrite::PATH => each(batch, store, |write| self.write(write)),
             _ => panic!("the service has no {path}"),
         }
@@ -202,19 +205,29 @@ impl Service {
         Some(PagesReply { layout: self.bloom.layout(), pages })
     }
 
-    fn read(&mut self, CacheRead { entry, meta: wants_meta, .. }: CacheRead) -> Cached {
-        let (document, now) = (self.documents.entry(entry.document).or_default(), self.now);
+    fn hit(&self, read: &CacheRead) -> Option<Cached> {
+        let (document, now) = (self.documents.get(&read.entry.document)?, self.now);
+        let Variant::Stored { since, until, detail, meta } =
+            document.variants.get(&read.entry.variant)?
+        else {
+            return None;
+        };
+        let answer = if read.meta { meta.as_ref()? } else { detail };
+        (*until > now && document.fences.values().all(|&until| until <= now))
+            .then(|| Cached::Hit { answer: answer.clone(), age: micros(now - *since) })
+    }
+
+    fn read(&mut self, read: CacheRead) -> Cached {
+        if let Some(hit) = self.hit(&read) {
+            return hit;
+        }
+        let (entry, now) = (read.entry, self.now);
+        let document = self.documents.entry(entry.document).or_default();
         if document.fences.values().any(|&until| until > now) {
             return Cached::Bypass;
-        }
-        match document.variants.get(&entry.variant) {
-            Some(Variant::Filling { until }) if *until > now => return Cached::Filling,
-            Some(Variant::Stored { since, until, detail, meta }) if *until > now => {
-                if let Some(answer) = if wants_meta { meta.as_ref() } else { Some(detail) } {
-                    return Cached::Hit { answer: answer.clone(), age: micros(now - *since) };
-                }
-            }
-            _ => {}
+        } else if matches!(document.variants.get(&entry.variant), Some(Variant::Filling { until }) if *until > now)
+        {
+            return Cached::Filling;
         }
         document.variants.insert(entry.variant, Variant::Filling { until: now + FILL_TIMEOUT });
         Cached::Miss(document.version.to_le_bytes())

@@ -13,6 +13,7 @@ use super::{mqtt, promises, world::World};
 /// A run that reached none of these would prove nothing about it.
 const MUST_BE_REACHED: [&str; 41] = [
     "bloom__items__loaded",
+    "callout__cache-peeks__answered",
     "callout__presence__answered",
     "idempotency__orders__body_timeout",
     "idempotency__orders__body_too_large",
@@ -46,7 +47,6 @@ const MUST_BE_REACHED: [&str; 41] = [
     "lookup__items__cache_hit",
     "lookup__items__not_public",
     "lookup__items__not_ready",
-    "lookup__items__read_ahead",
     "lookup__items__remembered_missing",
     "mqtt__connections__accepted",
     "mqtt__connections__limit_exceeded",

@@ -5,7 +5,10 @@ use weir_core::{
     lookups::Cached,
     wire::Frame,
 };
-use weir_native::{budgets::Budget, lookups::Lookups};
+use weir_native::{
+    budgets::Budget,
+    lookups::{Lookups, Reading},
+};
 use weir_tests::{NAMESPACE, Postgres, Redis, Stack, eventually, json};
 
 use super::{
@@ -102,7 +105,11 @@ async fn when_replies_fill_the_service_large_values_stay_in_redis_and_small_ones
     assert!(others[0].take(4 << 20) && !others[0].take(1) && others[1].take(2 << 20));
     let try_reads = async || {
         let room = budget.room();
-        counting_values(&redis, lookups.read_cache_within(&namespace, reads.clone(), &room)).await
+        counting_values(
+            &redis,
+            lookups.read_cache_within(&namespace, Reading::ToFill, reads.clone(), &room),
+        )
+        .await
     };
     let (found, sent) = try_reads().await;
     assert!(

@@ -7,7 +7,7 @@ mod fences;
 pub mod follower;
 mod guard;
 mod jobs;
-mod read_ahead;
+mod peeks;
 mod sharing;
 mod triggers;
 mod writes;

@@ -1,11 +1,6 @@
 //! Gets a verdict: from a remembered refusal, from a lease, or from the store.
 
-use std::{
-    cell::{Cell, RefCell},
-    ops::RangeInclusive,
-    rc::Rc,
-    time::Duration,
-};
+use std::{cell::RefCell, ops::RangeInclusive, rc::Rc, time::Duration};
 
 use weir_core::{
     config::Policy,
@@ -33,8 +28,6 @@ const ASK_AGAIN_AFTER: RangeInclusive<Duration> =
 const WAIT_FOR_SETTLEMENT: Duration = Duration::from_millis(25);
 const WAIT_FOR_LEASES: Duration =
     leases::TERM.saturating_add(leases::SWEEP_EVERY.saturating_mul(4));
-/// So at most about one trip in this many wastes work that was begun ahead of its verdict.
-const ADMITTED_TO_EXPECT_MORE: u8 = 16;
 
 /// What each limit said of a request. Unless one refused it, all were charged.
 #[derive(Default)]
@@ -53,8 +46,6 @@ pub struct Limiter {
     leases: Option<Rc<Leases>>,
     refusals: RefCell<Refusals>,
     waiting: Budget,
-    /// How many of the latest trips in a row have admitted their request.
-    admitted: Cell<u8>,
 }
 
 /// A request that is being put to the store. If it is given up, so is all that it may hold.
@@ -87,13 +78,7 @@ impl Limiter {
             runtime,
             refusals: RefCell::default(),
             waiting: Budget::new(MAX_WAITING),
-            admitted: Cell::new(0),
         }
-    }
-
-    /// Whether a request that is waiting for the store will probably be admitted.
-    pub fn expects_to_admit(&self) -> bool {
-        self.admitted.get() >= ADMITTED_TO_EXPECT_MORE
     }
 
     /// Returns once the request may go on, or is refused. An error is a refusal for which no limit
@@ -202,10 +187,9 @@ impl Limiter {
             Question { store: &self.store, request, place: Place::default(), may_hold };
 
         let asked = clock::now();
-        let mut ruling = self.insist(&mut question).await.inspect_err(|_| self.admitted.set(0))?;
+        let mut ruling = self.insist(&mut question).await?;
         let Question { request, place, may_hold, .. } = &mut question;
         let is_admitted = limits::admits(&request.charges, &ruling.verdicts);
-        self.admitted.update(|count| if is_admitted { count.saturating_add(1) } else { 0 });
         if ruling.turn > 0 {
             let delaying = request.charges.iter().filter(|charge| charge.delay > 0);
             delaying.for_each(|charge| {

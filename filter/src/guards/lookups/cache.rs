@@ -15,7 +15,7 @@ use weir_core::{
     http::{Answer, Headers, Request},
     idempotency::Delivery,
     lookups::{
-        CacheEntry, CacheRead, Destination, Fill, Vary,
+        CacheEntry, CacheRead, CacheWrite, Cached, Destination, Fill, Vary, Version,
         cache_rules::{self, NotKept},
         document_key, meta,
     },
@@ -27,7 +27,7 @@ use weir_core::{
 use super::{
     fences::Fences,
     outcome::LookupOutcome,
-    reads::{self, Filler, ReadAhead, Reply},
+    peeks::{Peek, Peeks},
 };
 use crate::{
     host::clock,
@@ -45,6 +45,7 @@ const MAX_404_BYTES: usize = 8 << 10;
 pub struct Cache {
     runtime: Rc<Runtime>,
     fences: Rc<Fences>,
+    peeks: Peeks,
     vary_by_rule: FxHashMap<Name, RefCell<Vary>>,
     /// A request has taken another route than the one that Envoy had named to the filter.
     routes_change: Cell<bool>,
@@ -62,7 +63,8 @@ struct Lookup<'l> {
 
 enum Found {
     Hit(Answer),
-    Miss(Filler),
+    /// This request is to fill the cache, under this version.
+    Miss(CacheEntry, Version),
     Bypass,
 }
 
@@ -72,22 +74,21 @@ impl Cache {
         for rule in &config.lookups {
             vary_by_rule.insert(rule.name.clone(), Vary::new(config, rule).into());
         }
-        Self { runtime, fences, vary_by_rule, routes_change: Cell::new(false) }
+        Self {
+            peeks: Peeks::new(runtime.clone()),
+            runtime,
+            fences,
+            vary_by_rule,
+            routes_change: Cell::new(false),
+        }
     }
 
-    /// Sends the read that [`Self::serve`] will need, unless that must change the request first.
-    pub fn read_ahead(
-        &self,
-        rule: &LookupRule,
-        id: &str,
-        exchange: &Exchange,
-    ) -> Option<ReadAhead> {
+    /// Looks for what [`Self::serve`] will read, unless that must change the request first.
+    pub fn peek(&self, rule: &LookupRule, id: &str, exchange: &Exchange) -> Option<Peek> {
         if self.fences.cache_is_behind() || for_detail(rule, &exchange.request).is_some() {
             return None;
         }
-        let read = self.lookup(rule, exchange, false)?.question(id)?;
-        self.runtime.metrics.count(&rule.name, LookupOutcome::ReadAhead);
-        Some(ReadAhead::start(&self.runtime, read))
+        self.peeks.start(|| self.lookup(rule, exchange, false)?.question(id))
     }
 
     pub async fn serve(
@@ -95,18 +96,23 @@ impl Cache {
         rule: &LookupRule,
         id: &str,
         exchange: &mut Exchange<'_>,
-        ahead: Option<ReadAhead>,
+        peek: Option<Peek>,
     ) {
         let for_detail = for_detail(rule, &exchange.request);
         let wants_meta = for_detail.map(|headers| *exchange.headers_mut() = headers).is_some();
         let Some(lookup) = self.lookup(rule, exchange, wants_meta) else {
             return exchange.forward();
         };
-        match lookup.read(id, ahead).await {
+        match lookup.read(id, peek).await {
             Found::Hit(answer) => lookup.send_hit(answer).await,
-            Found::Miss(filler) => {
+            Found::Miss(entry, version) => {
                 lookup.count(LookupOutcome::CacheMiss);
-                filler.finish(lookup.fetch(true).await);
+                let finish = CacheWrite::Finish { entry, version, fill: lookup.fetch(true).await };
+                let runtime = self.runtime.clone();
+                // If this is lost, the next request to wait takes over in a few seconds.
+                self.runtime
+                    .executor
+                    .spawn(async move { runtime.ask(&finish).await.unwrap_or(()) });
             }
             Found::Bypass => {
                 lookup.count(LookupOutcome::CacheBypass);
@@ -161,18 +167,27 @@ impl Lookup<'_> {
         })
     }
 
-    async fn read(&self, id: &str, mut ahead: Option<ReadAhead>) -> Found {
-        let Cache { runtime, fences, .. } = self.cache;
+    async fn read(&self, id: &str, peek: Option<Peek>) -> Found {
+        let Cache { runtime, fences, peeks, .. } = self.cache;
         let Some(read) = self.question(id) else { return Found::Bypass };
+        let mut peeked = None;
+        if let Some(peek) = peek {
+            peeked = peeks.finish(peek, &read).await;
+        }
         let mut backoff = runtime.backoff(POLL_PAUSES, MAX_WAIT);
         while self.exchange.stream.is_held() && !fences.cache_is_behind() {
-            match reads::ask(runtime, &read, ahead.take()).await {
-                Reply::Hit { answer, age } => {
+            let cached = match peeked.take() {
+                Some(hit) => Ok(hit),
+                None => runtime.ask(&read).await,
+            };
+            match cached {
+                Ok(Cached::Hit { answer, age }) => {
+                    peeks.count_hit(answer.len());
                     return self.usable(&answer, age / SECOND).map_or(Found::Bypass, Found::Hit);
                 }
-                Reply::Miss(filler) => return Found::Miss(filler),
-                Reply::Filling if backoff.wait().await => {}
-                Reply::Filling | Reply::Bypass => break,
+                Ok(Cached::Miss(version)) => return Found::Miss(read.entry, version),
+                Ok(Cached::Filling) if backoff.wait().await => {}
+                Ok(Cached::Filling | Cached::Bypass) | Err(_) => break,
             }
         }
         Found::Bypass

@@ -13,8 +13,8 @@ use super::{
     cache::Cache,
     fences::Fences,
     outcome::LookupOutcome,
+    peeks::Peek,
     presence::{Checker, Existence, id_digest},
-    reads::ReadAhead,
 };
 use crate::{
     runtime::{Outages, Runtime},
@@ -48,22 +48,17 @@ impl Lookups {
         }
     }
 
-    /// Begins to read the cache, if it is certain that [`Self::guard`] would.
-    pub fn read_ahead(&self, rule: &LookupRule, exchange: &Exchange) -> Option<ReadAhead> {
+    /// Looks into the cache, if it is certain that [`Self::guard`] would read it.
+    pub fn peek(&self, rule: &LookupRule, exchange: &Exchange) -> Option<Peek> {
         let id =
             is_cached(rule, exchange).then(|| lookups::id_in_head(rule, &exchange.request))??;
         let is_read = rule.enforce.includes(|| id_digest(rule, &id))
             && self.checker.passes_at_once(rule, &id);
-        is_read.then(|| self.cache.read_ahead(rule, &id, exchange))?
+        is_read.then(|| self.cache.peek(rule, &id, exchange))?
     }
 
     /// Forwards or answers the request.
-    pub async fn guard(
-        &self,
-        rule: &LookupRule,
-        exchange: &mut Exchange<'_>,
-        ahead: Option<ReadAhead>,
-    ) {
+    pub async fn guard(&self, rule: &LookupRule, exchange: &mut Exchange<'_>, peek: Option<Peek>) {
         let (metrics, stream) = (&self.runtime.metrics, exchange.stream);
         let count = |outcome: LookupOutcome| metrics.count(&rule.name, outcome);
         let Some(id) = self.read_id(rule, exchange).await else {
@@ -88,7 +83,7 @@ impl Lookups {
 
         stream.watch(Watch::Status);
         if is_enforced && is_cached(rule, exchange) {
-            Box::pin(self.cache.serve(rule, &id, exchange, ahead)).await;
+            Box::pin(self.cache.serve(rule, &id, exchange, peek)).await;
         } else {
             exchange.forward();
         }

@@ -5,9 +5,9 @@ mod cache;
 mod fences;
 mod guard;
 mod outcome;
+mod peeks;
 mod presence;
-mod reads;
 
 pub use fences::Writes;
 pub use guard::{Lookups, body_needed};
-pub use reads::ReadAhead;
+pub use peeks::Peek;

@@ -18,8 +18,6 @@ pub enum LookupOutcome {
     CacheHit,
     CacheMiss,
     CacheBypass,
-    /// The cache was read while the request waited for its limits.
-    ReadAhead,
     NotPublic,
 }
 

@@ -12,13 +12,13 @@ use http::{HeaderMap, StatusCode, header::CONTENT_TYPE};
 use weir_core::{
     idempotency::{Claim, Settle},
     limits::Charges,
-    lookups::{CacheRead, CacheWrite, Check, Pages, bloom::PAGE_BYTES},
+    lookups::{CachePeek, CacheRead, CacheWrite, Check, Pages, bloom::PAGE_BYTES},
     mqtt::presence::Report,
     outage::Probe,
     tags::registry::{Changes, Find},
     wire::{self, Frame, Operation},
 };
-use weir_native::{Error, ErrorKind, Name, Result, budgets::Room};
+use weir_native::{Error, ErrorKind, Name, Result, budgets::Room, lookups::Reading};
 
 use super::{Service, access::Client, exchange::Rooms, problem::Problem};
 
@@ -59,7 +59,14 @@ pub fn routes() -> Router<Arc<Service>> {
             b.service.lookups.check(&b.namespace, b.operations).await
         }),
         route(|b: Batch<CacheRead>| async move {
-            b.service.lookups.read_cache_within(&b.namespace, b.operations, &b.room).await
+            b.service
+                .lookups
+                .read_cache_within(&b.namespace, Reading::ToFill, b.operations, &b.room)
+                .await
+        }),
+        route(|b: Batch<CachePeek>| async move {
+            let reads = b.operations.into_iter().map(|CachePeek(read)| read).collect();
+            b.service.lookups.read_cache_within(&b.namespace, Reading::Peek, reads, &b.room).await
         }),
         route(|b: Batch<CacheWrite>| async move {
             b.service.lookups.write_cache(&b.namespace, b.operations).await

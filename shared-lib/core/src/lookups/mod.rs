@@ -10,8 +10,8 @@ mod variant;
 
 pub use id::IdKind;
 pub use operations::{
-    CacheEntry, CacheRead, CacheWrite, Cached, Check, Fill, Pages, PagesReply, Presence, Version,
-    document_key,
+    CacheEntry, CachePeek, CacheRead, CacheWrite, Cached, Check, Fill, Pages, PagesReply, Presence,
+    Version, document_key,
 };
 pub use target::{id_in_head, id_in_message, rule_for, written_documents};
 pub use variant::{Destination, Vary};

@@ -101,6 +101,20 @@ impl Operation for CacheRead {
     const PATH: &'static str = "/v1/batch/cache-reads";
 }
 
+/// A read that changes nothing. It gives a small document's hit, or else [`Cached::Bypass`].
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct CachePeek(pub CacheRead);
+
+impl CachePeek {
+    /// What a script returns in its own reply: `INLINE_BYTES` in `budgets.lua`.
+    pub const MAX_BYTES: usize = 16 << 10;
+}
+
+impl Operation for CachePeek {
+    type Reply = Cached;
+    const PATH: &'static str = "/v1/batch/cache-peeks";
+}
+
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Cached {
     Hit {

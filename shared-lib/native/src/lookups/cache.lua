@@ -85,6 +85,12 @@ function verbs.read(key, part, variant, missing_variant)
   return no_hit('lease', version)
 end
 
+-- As `read`, but it takes no lease, and gives 'bypass' for all but a hit that fits in the reply.
+function verbs.peek(key, part, variant)
+  local found = redis.call('HGET', key, 'epoch') == epoch and hit(key, part, variant)
+  return found and type(found[2]) == 'string' and found or no_hit('bypass')
+end
+
 -- The version was read before the request was forwarded, so an answer that a write has overtaken
 -- is never stored. `how` is 'store', 'uncacheable' or 'abandoned'. Returns 1 if Redis had no room.
 function verbs.finish(key, version, read_variant, how, variant, ttl, detail, meta)
@@ -141,7 +147,7 @@ function verbs.fence(key, step, writer)
   return 0
 end
 
-if verb == 'read' then check_epoch() end
+if verb == 'read' or verb == 'peek' then check_epoch() end
 local replies, arity = {}, (#ARGV - 2) / (#KEYS - 2)
 for i = 1, #KEYS - 2 do
   replies[i] = verbs[verb](KEYS[i + 2], unpack(ARGV, 3 + (i - 1) * arity, 2 + i * arity))

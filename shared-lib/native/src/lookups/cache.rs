@@ -25,6 +25,14 @@ pub struct Collection {
     prefix: String,
 }
 
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Reading {
+    /// Whoever misses is to fill the cache.
+    ToFill,
+    /// As [`weir_core::lookups::CachePeek`] says.
+    Peek,
+}
+
 /// The script's word, an answer or a version, the answer's age, and its field and stamp.
 type Found = (String, Stored, u64, Vec<u8>);
 type Finish<'a> = (&'a CacheEntry, &'a Version, &'a Fill);
@@ -35,7 +43,12 @@ impl Collection {
     }
 
     /// Identical reads are made once.
-    pub async fn read(&self, reads: &[CacheRead], room: &Room) -> Result<Vec<Result<Cached>>> {
+    pub async fn read(
+        &self,
+        how: Reading,
+        reads: &[CacheRead],
+        room: &Room,
+    ) -> Result<Vec<Result<Cached>>> {
         let (mut operations, mut indexes, mut asked) = (Vec::new(), HashMap::new(), Vec::new());
         for read in reads {
             let missing = read.missing_variant.as_ref().map_or(&[][..], |variant| variant);
@@ -46,7 +59,8 @@ impl Collection {
             operations.extend(is_first.then_some(operation));
             asked.push((index, is_first));
         }
-        let found: Vec<Found> = self.run(&self.transfers.redis, "read", operations).await?;
+        let verb = if how == Reading::Peek { "peek" } else { "read" };
+        let found: Vec<Found> = self.run(&self.transfers.redis, verb, operations).await?;
 
         let mut wanted = Vec::new();
         for (read, (index, _)) in reads.iter().zip(&asked) {

@@ -16,6 +16,7 @@ mod upkeep;
 
 use std::time::Duration;
 
+pub use cache::Reading;
 pub use id_file::read_ids;
 pub use preload::Progress;
 pub use source::{Attach, Column, DEFAULT_FALSE_POSITIVE_RATE, Definition, Ids, not_attached};
@@ -79,13 +80,14 @@ impl Lookups {
     }
 
     pub async fn read_cache(&self, namespace: &Name, reads: Vec<CacheRead>) -> Vec<Result<Cached>> {
-        self.read_cache_within(namespace, reads, &Room::unlimited()).await
+        self.read_cache_within(namespace, Reading::ToFill, reads, &Room::unlimited()).await
     }
 
     /// A hit that does not fit in `room` gets [`Error::no_room`].
     pub async fn read_cache_within(
         &self,
         namespace: &Name,
+        how: Reading,
         reads: Vec<CacheRead>,
         room: &Room,
     ) -> Vec<Result<Cached>> {
@@ -97,7 +99,7 @@ impl Lookups {
             }
             let collection = self.collection(namespace, &name);
             self.clears.before_read(&collection).await?;
-            collection.read(&reads, room).await
+            collection.read(how, &reads, room).await
         };
         let found = per_name(reads, |read| &read.entry.collection, read).await;
         found.into_iter().map(Result::flatten).collect()
