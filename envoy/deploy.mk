@@ -28,6 +28,7 @@ dist: build
 	rm -rf target/$(ARCHIVE) && mkdir -p target/$(ARCHIVE)
 	cp -R dist/weir dist/weir.wasm dist/libweir.so dist/weir.h envoy/weir.json envoy/with-drain \
 		envoy/monitoring istio docs README.md CHANGELOG.md LICENSE target/$(ARCHIVE)
+	cp -R --parents shared-lib/*/examples target/$(ARCHIVE)
 	cd target/$(ARCHIVE) && ./weir render envoy weir.json --module weir.wasm >envoy.yaml
 	tar --create --gzip --owner 0 --group 0 --file dist/$(ARCHIVE).tar.gz -C target $(ARCHIVE)
 	cd dist && sha256sum $(ARCHIVE).tar.gz >$(ARCHIVE).tar.gz.sha256

@@ -78,6 +78,7 @@ async fn a_superseded_ticket_gets_409_and_bad_input_400() {
     );
 
     assert_eq!(post(&service, "release", json!({ "ticket": "x" })).await.status, 400);
+    assert_eq!(post(&service, "complete-batch", json!({})).await.json()["status"], 404);
     for wrong in [
         json!({ "id": "" }),
         json!({ "id": null }),

@@ -137,7 +137,12 @@ impl FromRequestParts<Arc<Service>> for Client {
         }
         let namespace =
             Access::token(parts).and_then(|token| service.access.namespaces.get(&token));
-        let unknown = || Problem::new(StatusCode::UNAUTHORIZED, "expected a namespace's token");
+        let unknown = || {
+            Problem::new(
+                StatusCode::UNAUTHORIZED,
+                "expected a namespace's token, which a filter takes from Envoy's WEIR_TOKEN",
+            )
+        };
         Ok(Self(Some(namespace.ok_or_else(unknown)?.clone())))
     }
 }

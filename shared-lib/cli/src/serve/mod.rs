@@ -18,6 +18,7 @@ use std::{net::SocketAddr, sync::Arc, time::Duration};
 
 use anyhow::{Context, Result, ensure};
 use axum::{Router, extract::DefaultBodyLimit};
+use http::StatusCode;
 use tokio::{
     net::TcpListener,
     signal::unix::{SignalKind, signal},
@@ -36,6 +37,7 @@ use crate::stores::{LedgerArgs, RedisArgs, SourceArgs};
 use access::Access;
 use api::Api;
 use health::Health;
+use problem::Problem;
 
 const LAST_SAVE: Duration = Duration::from_secs(3);
 
@@ -121,6 +123,9 @@ pub async fn run(args: Args) -> Result<()> {
         .merge(mirror::routes())
         .merge(api.into_iter().fold(Api::new(), |api, add_routes| add_routes(api)).finish())
         .merge(health::routes())
+        .fallback(async || {
+            Problem::new(StatusCode::NOT_FOUND, "there is no such call; /openapi.json lists them")
+        })
         .layer(DefaultBodyLimit::max(wire::MAX_BATCH_BYTES))
         .with_state(service.clone());
     let listener = TcpListener::bind(args.listen).await;

@@ -78,5 +78,5 @@ async fn get<T: DeserializeOwned>(address: &str, path: &str) -> Result<T> {
         format!("http://{}{path}", address.trim_start_matches("http://").trim_end_matches('/'));
     http::get(&url, TIMEOUT)
         .await
-        .with_context(|| format!("cannot read Envoy's admin endpoint at {url}"))
+        .with_context(|| format!("cannot read Envoy's admin endpoint at {url}; --envoy takes the address under `admin` in its config"))
 }

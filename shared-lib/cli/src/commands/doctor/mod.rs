@@ -44,6 +44,9 @@ pub async fn run(args: &Args, output: Output) -> Result<()> {
         (None, None) => {}
     }
     stores::check(redis, args.sources.open(&args.postgres)?, &configs, &mut report).await;
+    if args.envoy.is_none() {
+        report.add(Level::Warning, "envoy", "no proxy was checked; give --envoy");
+    }
 
     output.table(&report.0, "")?;
     let problems = report.0.iter().filter(|finding| finding.level == Level::Problem).count();
