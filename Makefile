@@ -1,10 +1,8 @@
-# Everything runs on the pinned tools in .tools/, which `make tools` installs.
+# Everything runs on the Rust of rust-toolchain.toml and the pinned tools in .tools/. `make tools` installs both.
 
 TOOLS := $(CURDIR)/.tools
 export PATH := $(TOOLS)/bin:$(PATH)
 CONDA ?= $(shell command -v micromamba || command -v mamba || command -v conda || true)
-# By its path, because make looks a command up before it exports PATH.
-CARGO := "$(TOOLS)/bin/cargo"
 VENV := .tools/python
 WASM := --target wasm32-unknown-unknown
 FUZZ_CRATE := --manifest-path tests/fuzz/Cargo.toml
@@ -13,20 +11,20 @@ NATIVE := --locked --workspace --exclude weir-filter
 # `PROFILE=debug` makes the program and the library sooner, and slower.
 PROFILE ?= release
 SHIPPED := $(if $(filter debug,$(PROFILE)),$(NATIVE) --all-targets,--locked --release -p weir-cli -p weir-c)
-FILTER_TESTS := $(CARGO) test --locked --profile simulation -p weir-filter
+FILTER_TESTS := cargo test --locked --profile simulation -p weir-filter
 # Must be the version of wasm-bindgen in Cargo.lock.
 WASM_BINDGEN := 0.2.132
 
 .PHONY: build module run test test-valgrind simulate lint tools clean
 
 build: module
-	$(CARGO) build $(SHIPPED)
+	cargo build $(SHIPPED)
 	install target/$(PROFILE)/weir dist/weir
 	install target/$(PROFILE)/libweir_c.so dist/libweir.so
 	cp shared-lib/c/weir.h dist/
 
 module: tools
-	$(CARGO) build --locked --profile wasm $(WASM) -p weir-filter
+	cargo build --locked --profile wasm $(WASM) -p weir-filter
 	$(MAKE) --no-print-directory dist/weir.wasm
 
 dist/weir.wasm: target/wasm32-unknown-unknown/wasm/weir_filter.wasm filter/exports.json filter/optimise
@@ -34,23 +32,23 @@ dist/weir.wasm: target/wasm32-unknown-unknown/wasm/weir_filter.wasm filter/expor
 	filter/optimise $< $@
 
 run: module
-	$(CARGO) build $(NATIVE) --bin weir --example demo
+	cargo build $(NATIVE) --bin weir --example demo
 	@WEIR_TEST_BINARY=target/debug/weir exec target/debug/examples/demo
 
 # `make test ONLY=limits` runs the tests whose names contain that.
 test: module .tools/bin/wasm-bindgen-test-runner $(VENV)/installed
 	CARGO_TARGET_WASM32_UNKNOWN_UNKNOWN_RUNNER=wasm-bindgen-test-runner \
-		$(CARGO) test --locked $(WASM) -p weir-core --test vectors
+		cargo test --locked $(WASM) -p weir-core --test vectors
 	$(FILTER_TESTS) $(ONLY)
-	$(CARGO) build $(NATIVE) --all-targets
-	$(CARGO) test $(NATIVE) --doc
+	cargo build $(NATIVE) --all-targets
+	cargo test $(NATIVE) --doc
 	WEIR_TEST_BINARY=target/debug/weir \
-		$(CARGO) nextest run $(NATIVE) --no-tests=warn $(ONLY)
+		cargo nextest run $(NATIVE) --no-tests=warn $(ONLY)
 
 # The C program of the tests, under the system's valgrind.
 test-valgrind: fault-runs
 	WEIR_TEST_BINARY=target/debug/weir WEIR_TEST_C_RUNNER="valgrind --error-exitcode=9 --leak-check=full \
-		--errors-for-leak-kinds=definite,indirect" $(CARGO) nextest run $(NATIVE) library::c::a_c_program
+		--errors-for-leak-kinds=definite,indirect" cargo nextest run $(NATIVE) library::c::a_c_program
 
 # `make simulate SEED=7` repeats one run, and prints its events.
 SEEDS ?= 1000000
@@ -62,16 +60,21 @@ lint: tools $(VENV)/installed tests/fuzz/Cargo.lock
 	$(VENV)/bin/ruff format --check
 	for folder in shared-lib/*/examples; do $(VENV)/bin/mypy --strict --cache-dir target/mypy $$folder || exit; done
 	"$(TOOLS)/bin/actionlint" .github/workflows/*.yml
-	$(CARGO) fmt --all --check
-	$(CARGO) fmt --check $(FUZZ_CRATE)
-	$(CARGO) clippy --locked --workspace --all-targets -- -D warnings
-	$(CARGO) clippy --locked $(WASM) -p weir-filter -p weir-core --all-targets -- -D warnings
-	RUSTDOCFLAGS="-D warnings" $(CARGO) doc --locked --no-deps -p weir
-	$(CARGO) clippy $(FUZZ_CRATE) --no-default-features --target-dir target -- -D warnings
-	@tree=$$($(CARGO) tree --locked $(WASM) -p weir-filter -e normal --prefix none) || exit; \
+	cargo fmt --all --check
+	cargo fmt --check $(FUZZ_CRATE)
+	cargo clippy --locked --workspace --all-targets -- -D warnings
+	cargo clippy --locked $(WASM) -p weir-filter -p weir-core --all-targets -- -D warnings
+	RUSTDOCFLAGS="-D warnings" cargo doc --locked --no-deps -p weir
+	cargo clippy $(FUZZ_CRATE) --no-default-features --target-dir target -- -D warnings
+	@tree=$$(cargo tree --locked $(WASM) -p weir-filter -e normal --prefix none) || exit; \
 	if echo "$$tree" | grep -E '^(tokio|redis) '; then echo "the filter must not link these"; exit 1; fi
 
-tools: .tools/installed
+tools: .tools/rust
+
+.tools/rust: rust-toolchain.toml .tools/installed
+	$(if $(shell command -v rustup),,$(error install rustup first))
+	rustup toolchain install --no-self-update
+	touch $@
 
 .tools/installed: environment.yml
 	$(if $(CONDA),,$(error install micromamba, mamba or conda first))
@@ -83,8 +86,8 @@ tools: .tools/installed
 	ln -sf ../sbin/mosquitto .tools/bin/mosquitto
 	touch $@
 
-.tools/bin/wasm-bindgen-test-runner: .tools/installed
-	$(CARGO) install --locked --debug --force --root .tools --bin wasm-bindgen-test-runner \
+.tools/bin/wasm-bindgen-test-runner: .tools/rust
+	cargo install --locked --debug --force --root .tools --bin wasm-bindgen-test-runner \
 		wasm-bindgen-cli@$(WASM_BINDGEN)
 
 $(VENV)/installed: tests/requirements.txt .tools/installed

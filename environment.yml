@@ -1,12 +1,9 @@
-# Every tool that builds and tests Weir. `make tools` installs them into .tools/.
+# The tools that build and test Weir, besides Rust. `make tools` installs them into .tools/.
 name: weir
 channels:
   - conda-forge
   - nodefaults
 dependencies:
-  - rust=1.96.0
-  # Must match the compiler's version exactly.
-  - rust-std-wasm32-unknown-unknown=1.96.0
   - cargo-nextest
   # envoy/Dockerfile has the same version.
   - binaryen=121

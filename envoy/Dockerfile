@@ -1,6 +1,6 @@
 # Built from the repository's root. The targets are `service`, `shop` and `envoy`.
 
-ARG RUST_IMAGE=rust:1.96-bookworm
+ARG RUST_IMAGE=rust:1.100.1-bookworm
 ARG BASE_IMAGE=debian:bookworm-slim
 ARG MICROMAMBA_IMAGE=mambaorg/micromamba:2.3.3
 ARG ENVOY_IMAGE=envoyproxy/envoy:v1.40.2

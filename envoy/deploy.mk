@@ -13,7 +13,7 @@ LAST_RELEASE := f10d272
 .PHONY: rendered image dist test-compose test-kubernetes test-monitoring test-archive test-install test-upgrade
 
 rendered: tools
-	$(CARGO) build $(NATIVE) --all-targets
+	cargo build $(NATIVE) --all-targets
 	for file in $(RENDERED); do \
 		first=$$(head -n 1 $$file) && rest=$$(target/debug/$${first#\# }) || exit; \
 		printf '%s\n' "$$first" "$$rest" >$$file; \
@@ -34,7 +34,7 @@ dist: build
 	cd dist && sha256sum $(ARCHIVE).tar.gz >$(ARCHIVE).tar.gz.sha256
 
 # With STAND_INS=1 it pulls no image.
-test-compose: $(if $(STAND_INS),tools)
+test-compose: $(if $(STAND_INS),fault-runs)
 	$(if $(STAND_INS),images=$$(tests/e2e/deploy/stand-ins.sh) && eval "$$images" &&) \
 		tests/e2e/deploy/compose.sh
 
@@ -61,7 +61,7 @@ test-install: test-archive
 test-upgrade: fault-runs
 	mkdir -p target/last-release
 	git archive $(LAST_RELEASE) | tar --extract -C target/last-release
-	cd target/last-release && $(CARGO) build --locked -p weir-cli \
-		&& $(CARGO) build --locked --profile wasm $(WASM) -p weir-filter
+	cd target/last-release && cargo build --locked -p weir-cli \
+		&& cargo build --locked --profile wasm $(WASM) -p weir-filter
 	$(DEBUG_WEIR) target/debug/examples/upgrade target/last-release/target/debug/weir \
 		target/last-release/target/wasm32-unknown-unknown/wasm/weir_filter.wasm

@@ -1,7 +1,7 @@
 //! No request traps the VM, and users' text stays text. The harness fails any test whose filter
 //! panics.
 
-use rand::{Rng, SeedableRng, rngs::StdRng, seq::IndexedRandom};
+use rand::{RngExt, SeedableRng, rngs::StdRng, seq::IndexedRandom};
 use weir_tests::{Setup, Stack, json};
 
 /// Every guard and every source of tags, on every request.

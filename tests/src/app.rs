@@ -113,7 +113,7 @@ impl App {
     ) -> anyhow::Result<http::Response<tonic::body::Body>> {
         let mut received = Received {
             method: request.method().to_string(),
-            path: request.uri().path_and_query().map(ToString::to_string).unwrap_or_default(),
+            path: request.uri().path_and_query().map_or_default(ToString::to_string),
             headers: request.headers().clone(),
             body: Bytes::new(),
             trailers: None,

@@ -95,7 +95,7 @@ impl Device {
     pub fn hello(&self, client_id: &str, username: Option<&str>) -> Vec<u8> {
         let name = text(if self.level == 3 { "MQIsdp" } else { "MQTT" });
         let flags = [self.level, if username.is_some() { 0xc2 } else { 2 }, 0, 0];
-        let login = username.map(|name| [text(name), text("hunter2")].concat()).unwrap_or_default();
+        let login = username.map_or_default(|name| [text(name), text("hunter2")].concat());
         packet(0x10, &[&name, &flags, self.no_properties(), &text(client_id), &login])
     }
 

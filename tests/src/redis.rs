@@ -37,7 +37,7 @@ impl Redis {
         command.args(["--bind", &address.ip().to_string(), "--port", &address.port().to_string()]);
         command.args(["--save", ""]).args(arguments).current_dir(&directory);
         let process = Process::spawn("redis", command, directory.path().join("log"));
-        let login = password.map(|password| format!(":{password}@")).unwrap_or_default();
+        let login = password.map_or_default(|password| format!(":{password}@"));
         let redis = Self { process, address, login, _directory: directory };
         redis.until_ready().await;
         redis

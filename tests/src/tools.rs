@@ -46,9 +46,11 @@ pub fn python(script: &str) -> Command {
     command
 }
 
-/// What cargo has built beside the running test, such as `examples/consumer`.
+/// What `make` has built, such as `debug/examples/consumer`.
 pub fn built(name: &str) -> PathBuf {
-    env::current_exe().unwrap().ancestors().nth(2).unwrap().join(name)
+    let path = repository().join("target").join(name);
+    assert!(path.exists(), "{} is missing; run this through `make`", path.display());
+    path
 }
 
 /// Runs a program that must succeed, and gives what it printed.

@@ -25,7 +25,7 @@ pub async fn add<'c>(
     } else {
         let arrives = stream.body_until(|body| is_too_long(body.length));
         let has_arrived = guards.runtime.timers.timeout(TIMEOUT, arrives).await == Ok(true);
-        has_arrived.then_some(()).ok_or(Reason::BodyTimeout)
+        has_arrived.ok_or(Reason::BodyTimeout)
     };
     let body = stream.body();
     let bytes = has_arrived.and(match body.overflow {

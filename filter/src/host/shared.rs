@@ -14,7 +14,7 @@ use super::{
 
 /// A key that is absent reads as empty.
 pub fn get(key: &str) -> Vec<u8> {
-    read(key).map(|stored| stored.value).unwrap_or_default()
+    read(key).map_or_default(|stored| stored.value)
 }
 
 pub fn set(key: &str, value: &[u8]) {

@@ -3,6 +3,7 @@
 use std::{
     cell::{Cell, OnceCell},
     fmt,
+    mem::DropGuard,
     ops::RangeInclusive,
     pin::pin,
     rc::Rc,
@@ -57,14 +58,6 @@ pub struct Runtime {
     is_ticking: Cell<bool>,
 }
 
-pub struct Resting<'r>(&'r Cell<usize>);
-
-impl Drop for Resting<'_> {
-    fn drop(&mut self) {
-        self.0.update(|count| count - 1);
-    }
-}
-
 impl Runtime {
     pub fn new(
         namespace: &Name,
@@ -116,9 +109,9 @@ impl Runtime {
     }
 
     /// While the result lives, its task is left out of `weir_pending`.
-    pub fn rest(&self) -> Resting<'_> {
+    pub fn rest(&self) -> impl Drop {
         self.resting.update(|count| count + 1);
-        Resting(&self.resting)
+        DropGuard::new(&self.resting, |resting| resting.update(|count| count - 1))
     }
 
     fn busy_tasks(&self) -> usize {

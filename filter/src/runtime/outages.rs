@@ -73,7 +73,7 @@ pub struct Outages {
 
 impl Outages {
     pub fn new(runtime: Rc<Runtime>, namespace: &str, needed_together: Vec<Probe>) -> Self {
-        let timeout = runtime.service.as_ref().map(|service| service.timeout).unwrap_or_default();
+        let timeout = runtime.service.as_ref().map_or_default(|service| service.timeout);
         Self {
             runtime,
             needed_together,

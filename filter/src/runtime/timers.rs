@@ -4,6 +4,7 @@ use std::{
     cell::{Cell, RefCell},
     collections::BTreeMap,
     future::poll_fn,
+    mem::DropGuard,
     pin::pin,
     task::{Poll, Waker},
     time::Duration,
@@ -30,19 +31,11 @@ pub struct Timers {
     created: Cell<u64>,
 }
 
-struct CancelOnDrop<'t>(&'t Timers, Timer);
-
-impl Drop for CancelOnDrop<'_> {
-    fn drop(&mut self) {
-        self.0.waiting.borrow_mut().remove(&self.1);
-    }
-}
-
 impl Timers {
     pub async fn sleep(&self, duration: Duration) {
         self.created.update(|count| count + 1);
         let timer = Timer { due: clock::now() + duration, number: self.created.get() };
-        let _cancel = CancelOnDrop(self, timer);
+        let _cancel = DropGuard::new(timer, |timer| drop(self.waiting.borrow_mut().remove(&timer)));
         poll_fn(|task| {
             if clock::now() >= timer.due {
                 return Poll::Ready(());

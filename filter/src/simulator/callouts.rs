@@ -112,7 +112,7 @@ impl World {
                 Some(Trouble::Garbled) => reply.body[3] = 0x7f,
                 _ => {}
             }
-            let reply = Some(reply).filter(|_| trouble != Some(Trouble::Reset));
+            let reply = (trouble != Some(Trouble::Reset)).then_some(reply);
             world.reply_after(in_flight, back, reply, |_| {});
         });
     }
@@ -160,7 +160,7 @@ impl World {
             let status = reply.as_ref().map(|reply| reply.status);
             world.note(format_args!("worker {worker} gets {status:?} for callout {id}"));
             then(world);
-            let size = reply.as_ref().map_or_else(ReplySize::default, |reply| ReplySize {
+            let size = reply.as_ref().map_or_default(|reply| ReplySize {
                 headers: reply.headers.iter().len() + 1,
                 body_bytes: reply.body.len(),
                 trailers: 0,

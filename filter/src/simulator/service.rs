@@ -123,7 +123,7 @@ impl Service {
                 charge.quota = Quota::window(1, 24 * 3600 * weir_core::SECOND).unwrap();
             }
         }
-        let stored = |key| self.counters.get(key).map(|it| it.0.clone()).unwrap_or_default();
+        let stored = |key| self.counters.get(key).map_or_default(|it| it.0.clone());
         let mut counters = Vec::from_iter(request.charges.iter().map(|charge| stored(&charge.key)));
         let pairs = counters.iter_mut().zip(&request.charges);
         let mut open =

@@ -227,7 +227,7 @@ impl Connection {
     /// For its properties. `None` once it is closed.
     pub fn http(&self) -> Option<Http> {
         let state = self.0.borrow();
-        Http::of(Some(state.id).filter(|_| state.interruption != Some(Interruption::Closed))?)
+        Http::of((state.interruption != Some(Interruption::Closed)).then_some(state.id)?)
     }
 
     async fn until<T>(

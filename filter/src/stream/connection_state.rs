@@ -98,7 +98,7 @@ impl State {
         self.reservation.clear();
         let fits =
             bytes <= UNCOUNTED_BYTES || bytes <= MAX_HELD_BYTES && self.reservation.grow(bytes);
-        fits.then_some(()).ok_or(Interruption::Flooding)
+        fits.ok_or(Interruption::Flooding)
     }
 
     /// For when no packet waits.

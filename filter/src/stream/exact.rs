@@ -6,6 +6,8 @@
 //!
 //! Source: `sendLocalReplyViaFilterChain` in Envoy's `filter_manager.cc`.
 
+use std::fmt::NumBuffer;
+
 use weir_core::http::{Answer, Headers, names};
 
 use crate::host::{abi::Side, http::Http};
@@ -40,9 +42,10 @@ impl Exact {
 
     pub fn put_headers_in_place(&self, http: &Http) {
         let Answer { status, headers: own, body, .. } = &self.answer;
-        let mut headers = Headers::from_iter([(":status", itoa::Buffer::new().format(*status))]);
+        let mut headers =
+            Headers::from_iter([(":status", status.format_into(&mut NumBuffer::new()))]);
         if !matches!(status, 204 | 304) && !own.has("grpc-status") {
-            headers.add("content-length", itoa::Buffer::new().format(body.len()));
+            headers.add("content-length", body.len().format_into(&mut NumBuffer::new()));
         }
         headers.append(own);
         if self.route_headers != RouteHeaders::Included {

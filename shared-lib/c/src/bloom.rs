@@ -98,7 +98,7 @@ pub unsafe extern "C" fn weir_bloom_status(
         let (status, (handle, bloom)) = (output(status, "status")?, named(weir, name)?);
         let found = handle.run(async move { bloom.status().await })?;
         *status = BloomStatus {
-            not_ready: found.not_ready.map(|why| c_string(&why).into_raw()).unwrap_or_default(),
+            not_ready: found.not_ready.map_or_default(|why| c_string(&why).into_raw()),
             ids: found.ids,
             capacity: found.capacity,
             bytes: found.bytes as u64,

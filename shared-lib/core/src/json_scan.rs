@@ -109,7 +109,7 @@ impl Scanner {
     fn end_name(&mut self) {
         let wanted = self.levels.len().checked_sub(1).and_then(|depth| self.steps.get(depth));
         if let (Some(level), Some(wanted)) = (self.levels.last_mut(), wanted) {
-            let plain = self.token.strip_prefix(b"\"").and_then(|name| name.strip_suffix(b"\""));
+            let plain = self.token.strip_circumfix(b"\"", b"\"");
             level.step = match plain {
                 Some(name) if name.is_ascii() && !name.contains(&b'\\') => {
                     name.eq_ignore_ascii_case(wanted.as_bytes()).then(|| name == wanted.as_bytes())

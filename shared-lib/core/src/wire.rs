@@ -109,8 +109,8 @@ pub enum WireError {
     Garbled,
 }
 
-impl From<postcard::Error> for WireError {
-    fn from(_: postcard::Error) -> Self {
+impl<Pop, End> From<postcard::DeserializerError<Pop, End>> for WireError {
+    fn from(_: postcard::DeserializerError<Pop, End>) -> Self {
         Self::Garbled
     }
 }
@@ -125,7 +125,7 @@ pub struct Batch<O> {
 
 pub fn encode(value: &impl Serialize) -> Vec<u8> {
     // Postcard fails only on sequences of unknown length, and no type here has one.
-    postcard::to_extend(value, Vec::with_capacity(128)).unwrap_or_default()
+    postcard::serialize_with_flavor(value, Vec::with_capacity(128)).unwrap_or_default()
 }
 
 /// Encodes a value that is stored or sent, behind the version of its format.
@@ -141,10 +141,7 @@ pub fn decode_versioned<'a, T: Deserialize<'a>>(
 }
 
 pub fn decode<'a, T: Deserialize<'a>>(bytes: &'a [u8]) -> Result<T, WireError> {
-    match postcard::take_from_bytes(bytes)? {
-        (value, []) => Ok(value),
-        _ => Err(WireError::Garbled),
-    }
+    Ok(postcard::from_bytes_exact(bytes)?)
 }
 
 fn after_version(expected: u8, bytes: &[u8]) -> Result<&[u8], WireError> {

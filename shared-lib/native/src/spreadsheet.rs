@@ -31,7 +31,7 @@ pub(crate) fn quoted(value: &str) -> String {
 
 /// The value that [`text`] has written as this cell.
 pub(crate) fn value(cell: &str) -> Cow<'_, str> {
-    match cell.strip_prefix("=\"").and_then(|rest| rest.strip_suffix('"')) {
+    match cell.strip_circumfix("=\"", '"') {
         Some(inner) => inner.replace("\"\"", "\"").into(),
         None => {
             cell.strip_prefix('\'').filter(|rest| needs_apostrophe(rest)).unwrap_or(cell).into()

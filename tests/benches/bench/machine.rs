@@ -48,19 +48,12 @@ pub fn run_on(cores: Cores) {
     sched_setaffinity(THIS_THREAD, &set).unwrap();
 }
 
-/// A file that `make bench` has built.
-pub fn built(path: &str) -> PathBuf {
-    let path = tools::repository().join("target").join(path);
-    assert!(path.exists(), "{} is missing; run `make bench`", path.display());
-    path
-}
-
 pub fn native_program() -> PathBuf {
-    built("release/weir-bench-native")
+    tools::built("release/weir-bench-native")
 }
 
 pub fn wasm_module() -> PathBuf {
-    built("wasm32-unknown-unknown/wasm/weir_bench_wasm.wasm")
+    tools::built("wasm32-unknown-unknown/wasm/weir_bench_wasm.wasm")
 }
 
 /// User and system time so far, with that of its children, living or ended.

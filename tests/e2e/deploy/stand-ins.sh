@@ -4,6 +4,7 @@
 set -euo pipefail
 cd "$(dirname "$0")/../../.."
 tools=$(realpath .tools)
+rust=$(rustc --print sysroot)
 root=$(mktemp -d)
 trap 'rm -rf "$root"' EXIT
 chmod 755 "$root"
@@ -17,7 +18,7 @@ with_libraries() {
 # image NAME [DOCKERFILE_LINE...] holds a shell, what is in $root, and the paths on standard input.
 image() {
   local name=weir-stand-in-$1 line changes=()
-  for line in "ENV PATH=/usr/local/bin:$tools/bin:/usr/bin:/bin" "${@:2}"; do
+  for line in "ENV PATH=/usr/local/bin:$rust/bin:$tools/bin:/usr/bin:/bin" "${@:2}"; do
     changes+=(--change "$line")
   done
   mkdir -p "$root"/{etc,usr/local/bin} && install -d -m 1777 "$root/tmp"
@@ -59,20 +60,19 @@ with_libraries /usr/bin/prometheus |
   image prometheus 'WORKDIR /tmp' 'CMD ["prometheus", "--config.file=/etc/prometheus/prometheus.yml"]'
 
 # It holds the crates too, and those that this checkout has compiled, so the build needs no network.
-script rustup "test -d $tools/lib/rustlib/\$3"
+script rustup "test -d $rust/lib/rustlib/\$3"
 mkdir "$root/src"
-for built in target/{debug,wasm,wasm32-unknown-unknown/wasm}; do
-  find "$built"/{.fingerprint,build} "$built"/deps/*.{rlib,rmeta,so,d} -maxdepth 0 ! -name '*weir*' 2>/dev/null || true
-done | xargs cp --archive --parents --target-directory "$root/src"
+find target/{debug,wasm,wasm32-unknown-unknown/wasm}/build -mindepth 1 -maxdepth 1 ! -name 'weir*' |
+  xargs cp --archive --parents --target-directory "$root/src"
 cargo_home=${CARGO_HOME:-$HOME/.cargo}
 {
   gcc=$(dirname "$(cc -print-libgcc-file-name)")
   libc=$(dirname "$(realpath "$(cc -print-file-name=libc.so)")")
-  with_libraries "$tools"/bin/{cargo,rustc} /usr/bin/{cc,as,ar,ld} "$gcc"/{cc1,collect2,lto-wrapper} \
-    "$tools"/lib/rustlib/*/bin/rust-lld
+  with_libraries "$rust"/bin/{cargo,rustc} /usr/bin/{cc,as,ar,ld} "$gcc"/{cc1,collect2,lto-wrapper} \
+    "$rust"/lib/rustlib/*/bin/rust-lld
   ls -d "$gcc"/{include,*.o,libgcc*,liblto_plugin.so} /usr/include /etc/ssl/certs/ca-certificates.crt \
     "$libc"/{*crt*.o,lib{c,m}.so*,libgcc_s.so.1,lib{c_nonshared,dl,rt,util,pthread}.a} \
-    "$tools"/lib/rustlib/*/lib "$tools"/lib/rustlib/*/bin/gcc-ld "$cargo_home"/registry/{index,cache,src}
+    "$rust"/lib/rustlib/*/lib "$rust"/lib/rustlib/*/bin/gcc-ld "$cargo_home"/registry/{index,cache,src}
   # These two are linker scripts, which name further files.
   grep -ohP ' \K/\S*/lib\S+' "$libc"/lib{c,m}.so
 } | image rust "ENV CARGO_HOME=$cargo_home CARGO_NET_OFFLINE=true"

@@ -12,7 +12,7 @@ use super::Stores;
 async fn a_c_program_uses_every_function_from_many_threads() {
     let (stores, directory) = (Stores::start().await, TempDir::new().unwrap());
     stores.postgres.run("create table items as select generate_series(1, 100) as id").await;
-    symlink(tools::built("libweir_c.so"), directory.path().join("libweir.so")).unwrap();
+    symlink(tools::built("debug/libweir_c.so"), directory.path().join("libweir.so")).unwrap();
     let mut compile = Command::new("cc");
     compile.args([
         "-std=c11", "-Wall", "-Wextra", "-Werror", "-pthread", "-o", "program", "-L.", "-I",
@@ -34,7 +34,7 @@ async fn a_c_program_uses_every_function_from_many_threads() {
 async fn python_handles_each_message_once_through_ctypes() {
     let stores = Stores::start().await;
     let mut example = tools::python("shared-lib/c/examples/consumer.py");
-    example.arg(tools::built("libweir_c.so")).env("WEIR_POSTGRES", stores.postgres.url());
+    example.arg(tools::built("debug/libweir_c.so")).env("WEIR_POSTGRES", stores.postgres.url());
     assert_eq!(
         tools::output_of(example).await,
         "order-1: charged\norder-2: charged\norder-1: duplicate of receipt-1\n"

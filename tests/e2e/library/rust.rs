@@ -254,7 +254,7 @@ async fn a_bloom_is_attached_added_to_rebuilt_and_detached() {
 async fn the_examples_run() {
     let postgres = Postgres::start().await;
     for name in ["examples/consumer", "examples/exactly_once"] {
-        let mut example = Command::new(tools::built(name));
+        let mut example = Command::new(tools::built(&format!("debug/{name}")));
         example.env("WEIR_POSTGRES", postgres.url());
         assert_eq!(
             tools::output_of(example).await,

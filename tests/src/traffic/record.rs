@@ -97,7 +97,7 @@ impl Record {
 
         // An answer names its run. A key has one run, so its answers cannot differ either.
         for (kind, subject, answer) in &self.answers {
-            let run = answer.strip_prefix(r#"{"run":"#).and_then(|rest| rest.strip_suffix('}'));
+            let run = answer.strip_circumfix(r#"{"run":"#, '}');
             let run = &received[run.expect(answer).parse::<usize>().unwrap() - 1];
             let owner = run.header("x-order").or(run.path.strip_prefix("/items/"));
             assert_eq!(owner, Some(&*subject.to_string()), "{kind:?} got another's answer");

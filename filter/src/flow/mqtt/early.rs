@@ -135,7 +135,7 @@ pub fn charge_by_address(
     (tag, claim): (&str, &[u8]),
     tags: &Tags,
 ) -> Option<Charge> {
-    let address = tags.get("address").map(|tag| tag.counted()).unwrap_or_default();
+    let address = tags.get("address").map_or_default(|tag| tag.counted());
     let key = counter_key(limit, [("address", address), (tag, [&[][..], claim])]);
     Some(Charge::plain(limit.parse().ok()?, key.short(), quota, 1))
 }

@@ -64,7 +64,7 @@ impl<'c> Candidate<'c> {
         let nobody = |_| Hasher::new("nobody").finish();
         let is_enforced =
             rule.enforce.includes(|| caller.as_ref().map_or_else(nobody, |it| it.digest));
-        let holder = caller.as_ref().map_or(Holder::default(), |caller| caller.digest.number());
+        let holder = caller.as_ref().map_or_default(|caller| caller.digest.number());
         exchange.stream.assign_to(holder);
         let caller = match header {
             Err(malformed) => Err(malformed),

@@ -1,6 +1,6 @@
 //! Charges the store, once it is back, for what this worker admitted during an outage.
 
-use std::{cell::RefCell, rc::Rc, time::Duration};
+use std::{cell::RefCell, fmt::NumBuffer, rc::Rc, time::Duration};
 
 use futures_util::future::join_all;
 use rustc_hash::FxHashMap;
@@ -134,7 +134,7 @@ impl Debts {
 
     fn unpaid_lock(&self, shard: Shard) -> TimedLock {
         let place = shard.map_or(-1, i16::from);
-        TimedLock([&self.key_prefix, itoa::Buffer::new().format(place)].concat())
+        TimedLock([&self.key_prefix, place.format_into(&mut NumBuffer::new())].concat())
     }
 }
 

@@ -3,7 +3,7 @@
 //! Shared data is never freed, so counters live in a fixed set of buckets. One bucket is changed by
 //! compare-and-swap. To change several at once, all but the last are first locked in the same way.
 
-use std::{rc::Rc, time::Duration};
+use std::{fmt::NumBuffer, rc::Rc, time::Duration};
 
 use weir_core::{
     Micros, SECOND,
@@ -104,7 +104,7 @@ impl LocalCounters {
         let mut stored: Vec<(u16, String, Versioned)> = Vec::with_capacity(keys.len());
         for number in keys.iter().map(|(key, _)| bucket_of(key)) {
             if let Err(place) = stored.binary_search_by_key(&number, |(number, ..)| *number) {
-                let name = [&self.key_prefix, itoa::Buffer::new().format(number)].concat();
+                let name = [&self.key_prefix, number.format_into(&mut NumBuffer::new())].concat();
                 let read = shared::read(&name).ok_or(Failure::Full)?;
                 stored.insert(place, (number, name, read));
             }
@@ -175,7 +175,7 @@ fn commit(
     for ((_, name, read), new) in locked {
         shared::set(name, &if is_done { wire::encode(new) } else { read.value.clone() });
     }
-    is_done.then_some(()).ok_or(Failure::Contended)
+    is_done.ok_or(Failure::Contended)
 }
 
 fn bucket_of(&[high, low, ..]: &ShortDigest) -> u16 {

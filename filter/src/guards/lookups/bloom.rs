@@ -3,7 +3,7 @@
 //! Each page starts with the seed of its build, so a rebuild can overwrite pages in place. The copy
 //! may lag or have holes: that only sends more ids to the service.
 
-use std::{cell::Cell, rc::Rc, time::Duration};
+use std::{cell::Cell, fmt::NumBuffer, rc::Rc, time::Duration};
 
 use weir_core::{
     config::Name,
@@ -130,7 +130,7 @@ impl LocalBloom {
     }
 
     fn page_key(&self, page: u32) -> String {
-        self.key(itoa::Buffer::new().format(page))
+        self.key(page.format_into(&mut NumBuffer::new()))
     }
 
     fn key(&self, part: &str) -> String {

@@ -134,7 +134,7 @@ impl Cache {
     /// Where Envoy is going to send the request.
     fn destination(&self, exchange: &Exchange) -> Destination {
         let [host, route, cluster] =
-            exchange.stream.http().map(|http| http.route_names()).unwrap_or_default();
+            exchange.stream.http().map_or_default(|http| http.route_names());
         if route.is_empty() || exchange.is_rerouted() || self.routes_change.get() {
             let metadata = exchange.metadata(&[]).unwrap_or_default().to_string();
             return Destination::Unknown([cluster, metadata.into()]);

@@ -71,7 +71,7 @@ impl Devices {
     pub async fn find(&self, question: Find) -> Result<Option<Device>, NoAnswer> {
         let count = |outcome: RegistryOutcome| self.runtime.metrics.count("devices", outcome);
         let asked = clock::now();
-        let asked_in = self.feed.as_ref().map(ChangeFeed::follow).unwrap_or_default();
+        let asked_in = self.feed.as_ref().map_or_default(ChangeFeed::follow);
         let cached = self.entries.borrow_mut().get(&question).and_then(|entry| self.open(entry));
         if let Some((device, true)) = cached {
             count(RegistryOutcome::Cached);

@@ -88,6 +88,6 @@ impl Tagger {
         let limits = Probe::WIDE_LIMITS;
         let may_fall_back = !self.denies_in_outage
             && Box::pin(self.outages.ask(&limits, &limits)).await == Err(NoAnswer::Outage);
-        may_fall_back.then_some(()).ok_or(Unanswered::NotSent)
+        may_fall_back.ok_or(Unanswered::NotSent)
     }
 }

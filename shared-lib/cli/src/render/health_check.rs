@@ -61,8 +61,7 @@ pub fn add_to(cluster: Cluster, codec: Codec) -> Cluster {
 /// this is no part of `weir render istio`, of which one proxy may have several. Its name is fixed,
 /// and it stays in its namespace even if that is the mesh's root, so no proxy gets it twice.
 pub fn for_istio(args: &Args) -> EnvoyFilter {
-    let waypoint =
-        args.proxies.waypoint.as_ref().map(|name| ["-", name].concat()).unwrap_or_default();
+    let waypoint = args.proxies.waypoint.as_ref().map_or_default(|name| ["-", name].concat());
     let name = format!("{}-{}-health-check{waypoint}", args.service.host, args.service.port);
     let check = add_to(Cluster::default(), Codec::Http2);
     let patch = ConfigPatch::new(Context::Any, Operation::Merge, check)

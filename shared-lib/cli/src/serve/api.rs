@@ -47,8 +47,7 @@ impl Api {
         T: 'static,
     {
         let path = [PREFIX, path].concat();
-        let names =
-            path.split('/').filter_map(|segment| segment.strip_prefix('{')?.strip_suffix('}'));
+        let names = path.split('/').filter_map(|segment| segment.strip_circumfix('{', '}'));
         let parameter = |name| json!({ "name": name, "in": "path", "required": true, "schema": { "type": "string" } });
         let problem = json!({ "application/problem+json": { "schema": self.schemas.subschema_for::<ProblemDocument>() } });
         let mut operation = json!({

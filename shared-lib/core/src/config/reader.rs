@@ -26,7 +26,7 @@ pub(super) fn read<'j, T: Deserialize<'j>>(json: &'j [u8]) -> std::result::Resul
 }
 
 fn config_error(path: &str, error: &Error) -> ConfigError {
-    let path = path.strip_prefix('.').unwrap_or(path);
+    let path = path.trim_prefix('.');
     let is_top = matches!(path, "." | "?") || path.is_empty();
     ConfigError { path: if is_top { "top level" } else { path }.into(), message: error.to_string() }
 }

@@ -60,7 +60,7 @@ pub fn first_message(body: &[u8]) -> Option<&[u8]> {
 /// so it must not carry the token itself.
 pub fn mirror_proof(token: &str, answer: &[u8]) -> String {
     let proof = mirror_mac(token, answer).map(|mac| mac.finalize().into_bytes());
-    proof.map(hex::encode).unwrap_or_default()
+    proof.map_or_default(hex::encode)
 }
 
 pub fn is_mirror_proof(token: &str, answer: &[u8], proof: &str) -> bool {

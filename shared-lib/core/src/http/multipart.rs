@@ -49,7 +49,7 @@ fn parameter<'h>(header: &'h [u8], wanted: &[u8]) -> Option<&'h [u8]> {
     header.split(|&byte| byte == b';').find_map(|piece| {
         let (name, value) = piece.split_at_checked(memchr::memchr(b'=', piece)?)?;
         let value = value.get(1..)?.trim_ascii();
-        let unquoted = value.strip_prefix(b"\"").and_then(|value| value.strip_suffix(b"\""));
+        let unquoted = value.strip_circumfix(b"\"", b"\"");
         name.trim_ascii().eq_ignore_ascii_case(wanted).then_some(unquoted.unwrap_or(value))
     })
 }

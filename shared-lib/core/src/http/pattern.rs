@@ -104,7 +104,7 @@ impl TryFrom<String> for Pattern {
         }
         let mut pieces: Vec<&str> = text.split('/').filter(|piece| !piece.is_empty()).collect();
         let open_ended = pieces.pop_if(|last| *last == "**").is_some();
-        let part = |piece: &str| match piece.strip_prefix('{').and_then(|p| p.strip_suffix('}')) {
+        let part = |piece: &str| match piece.strip_circumfix('{', '}') {
             Some(name) if !name.is_empty() => Ok(Part::Parameter(name.to_owned())),
             _ if piece == "*" => Ok(Part::Any),
             _ if piece.contains(['*', '{', '}']) => Err(format!(

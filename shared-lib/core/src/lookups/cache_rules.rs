@@ -126,7 +126,7 @@ pub fn lifetime(
 
 /// The cached answer, or 304 if the client has it already.
 pub fn conditional(request: &Request, mut answer: Answer) -> Answer {
-    let opaque = |tag: &'_ [u8]| tag.strip_prefix(b"W/").unwrap_or(tag).to_vec();
+    let opaque = |tag: &'_ [u8]| tag.trim_prefix(b"W/").to_vec();
     let (asked, held) = (&request.headers, &answer.headers);
     let unchanged = if asked.has("if-none-match") {
         let own = held.get("etag").map(opaque);

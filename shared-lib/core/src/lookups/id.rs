@@ -39,7 +39,7 @@ impl IdKind {
 }
 
 fn integer(text: &str) -> Option<String> {
-    let digits = text.strip_prefix(['+', '-']).unwrap_or(text);
+    let digits = text.trim_prefix(['+', '-']);
     if digits.is_empty() || !digits.bytes().all(|byte| byte.is_ascii_digit()) {
         return None;
     }

@@ -111,7 +111,7 @@ impl Value {
     pub fn of_cookie(request: &Request, name: &str) -> Option<Self> {
         let alike = request.cookies().filter(|(own, _)| own.eq_ignore_ascii_case(name.as_bytes()));
         Self::of_copies(alike.map(|(own, value)| {
-            let unquoted = value.strip_prefix(b"\"").and_then(|rest| rest.strip_suffix(b"\""));
+            let unquoted = value.strip_circumfix(b"\"", b"\"");
             let unescaped = unquoted.map(without_backslashes);
             let value: Vec<u8> = percent_decode(unescaped.as_deref().unwrap_or(value)).collect();
             (own == name.as_bytes(), value)

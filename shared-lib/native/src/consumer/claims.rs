@@ -1,6 +1,6 @@
 //! Claims, extends, completes and releases one consumer's messages.
 
-use std::{fmt, sync::Arc, time::Duration};
+use std::{fmt, mem::DropGuard, sync::Arc, time::Duration};
 
 use futures_util::future::join_all;
 use tokio_postgres::Transaction;
@@ -47,16 +47,6 @@ impl Idempotency {
             key_fields: Arc::default(),
             ignore: Arc::default(),
         }
-    }
-}
-
-/// A claim that may have been committed, and whose ticket nobody could get if this is dropped.
-struct Unreported<'c>(&'c Consumer, Option<&'c Claim>);
-
-impl Drop for Unreported<'_> {
-    fn drop(&mut self) {
-        let Self(Consumer { stores, namespace, .. }, claim) = self;
-        claim.inspect(|&claim| stores.release_in_background(namespace, claim.clone()));
     }
 }
 
@@ -136,12 +126,15 @@ impl Consumer {
             .take(MAX_NOTE_CHARS)
             .collect(),
         };
-        let mut unreported = Unreported(self, message.attempt.is_none().then_some(&claim));
+        // If this call fails or is dropped, the claim may stand, and nobody could get its ticket.
+        let mut unreported = DropGuard::new(message.attempt.is_none(), |is_unreported| {
+            if is_unreported {
+                self.stores.release_in_background(&self.namespace, claim.clone());
+            }
+        });
         let decision =
             self.stores.claim(&self.namespace, vec![claim.clone()], CLAIM_TIMEOUT).await.pop();
-        unreported.1.take_if(
-            |_| !matches!(&decision, Some(Err(it)) if it.kind() == ErrorKind::Unavailable),
-        );
+        *unreported &= matches!(&decision, Some(Err(it)) if it.kind() == ErrorKind::Unavailable);
 
         let turn = match decision.unwrap_or(Ok(Decision::Running)) {
             Ok(decision) => self.turn(&claim, decision, message.attempt.is_some()).await,

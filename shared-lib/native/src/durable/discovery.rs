@@ -48,7 +48,7 @@ impl Discovery {
         let scans = self.scans.iter_mut().map(|(key, scan)| scan.step(&self.redis, key, &pattern));
         let pages = join_all(scans).await;
         for key in pages.iter().flatten().flatten() {
-            let namespace = key.strip_prefix("weir:{").and_then(|key| key.strip_suffix(&ending));
+            let namespace = key.strip_circumfix("weir:{", &ending);
             found.extend(namespace.map(|namespace| self.kind.collection_name(namespace)));
         }
         found.extend(self.redis.run::<Vec<String>>(redis::cmd("SMEMBERS").arg(ANNOUNCED)).await?);

@@ -64,7 +64,7 @@ impl DurableStore {
 
     pub(super) async fn version(&self, collection: &str) -> Result<Version> {
         let sql = "select origin, version from weir.collections where name = $1";
-        Ok(self.query(sql, &[&collection]).await?.first().map(version).unwrap_or_default())
+        Ok(self.query(sql, &[&collection]).await?.first().map_or_default(version))
     }
 
     /// The records with these ids, removed ones too, and the devices that have these clients.

@@ -94,7 +94,7 @@ impl Idempotency {
             Store::Postgres => self.ledger()?.forget(namespace, found).await?,
             Store::Redis => self.redis()?.forget(namespace, found).await?,
         };
-        is_deleted.then_some(()).ok_or_else(|| {
+        is_deleted.ok_or_else(|| {
             Error::new(ErrorKind::Superseded, "the key has changed meanwhile; look at it again")
         })
     }

@@ -47,7 +47,7 @@ impl Idempotency {
         let is_own = |found: Entry| found.is_done() && found.owner == claim.owner;
         let is_done = self.settle_one(namespace, claim, Outcome::Complete(answer)).await?
             || self.find_in(claim.store, namespace, claim.key).await?.is_some_and(is_own);
-        is_done.then_some(()).ok_or_else(|| ErrorKind::Superseded.into())
+        is_done.ok_or_else(|| ErrorKind::Superseded.into())
     }
 
     pub(crate) async fn release(&self, namespace: &Name, claim: &Claim) -> Result<()> {

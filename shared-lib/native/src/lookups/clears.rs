@@ -3,7 +3,10 @@
 //! Proxies cannot report writes while the service or Redis is down. So a collection is suspect when
 //! the replica starts, and again whenever a write to it fails.
 
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::{
+    mem::DropGuard,
+    sync::{Mutex, MutexGuard, PoisonError},
+};
 
 use futures_util::{
     FutureExt,
@@ -37,9 +40,9 @@ impl Clears {
 
     /// A write whose caller stopped waiting counts as failed, since its end is never seen.
     pub async fn write(&self, collection: &Collection, writes: &[CacheWrite]) -> Result<()> {
-        let mut unconfirmed = Unconfirmed(self, Some(collection));
+        let unconfirmed = DropGuard::new(collection.prefix(), |key| drop(self.lock().remove(key)));
         collection.write(writes).await?;
-        unconfirmed.1 = None;
+        DropGuard::dismiss(unconfirmed);
         Ok(())
     }
 
@@ -56,16 +59,5 @@ impl Clears {
 
     fn lock(&self) -> MutexGuard<'_, Lru<String, Clear>> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-}
-
-/// Makes its collection suspect when it is dropped.
-struct Unconfirmed<'a>(&'a Clears, Option<&'a Collection>);
-
-impl Drop for Unconfirmed<'_> {
-    fn drop(&mut self) {
-        if let Some(collection) = self.1 {
-            self.0.lock().remove(collection.prefix());
-        }
     }
 }

@@ -40,7 +40,7 @@ pub fn read_ids(file: &str, kind: IdKind) -> Result<Vec<String>> {
 /// Without the space, separators and quotes around it.
 fn cell_in(text: &str) -> String {
     let cell = text.trim_matches(|c: char| c.is_whitespace() || SEPARATORS.contains(&c));
-    let unquoted = cell.strip_prefix('"').and_then(|cell| cell.strip_suffix('"'));
+    let unquoted = cell.strip_circumfix('"', '"');
     spreadsheet::value(&unquoted.map_or(cell.to_owned(), |cell| cell.replace("\"\"", "\"")))
         .into_owned()
 }

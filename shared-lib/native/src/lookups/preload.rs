@@ -2,7 +2,7 @@
 //!
 //! The ids and the cursor come from one snapshot, so the feed takes over with no gap.
 
-use std::pin::pin;
+use std::{fmt::NumBuffer, pin::pin};
 
 use futures_util::TryStreamExt;
 use tokio::{
@@ -109,7 +109,7 @@ async fn load(
         if let Some(id) = row.as_ref().and_then(|row| row.get(prefix..)) {
             spots.push(match id.try_into().map(i64::from_be_bytes) {
                 Ok(number) if as_numbers => {
-                    layout.locate(itoa::Buffer::new().format(number).as_bytes())
+                    layout.locate(number.format_into(&mut NumBuffer::new()).as_bytes())
                 }
                 _ => layout.locate(id),
             });

@@ -74,7 +74,7 @@ fn column(heading: &str) -> Result<Column> {
         _ if names_device(heading) => Column::Device,
         "client" | "client_id" | "client-id" | "clientid" => Column::Client,
         "" => Column::Unnamed,
-        group => Column::Group(group_name(group.strip_prefix(GROUP_MARK).unwrap_or(group))?),
+        group => Column::Group(group_name(group.trim_prefix(GROUP_MARK))?),
     })
 }
 

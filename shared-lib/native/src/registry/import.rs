@@ -131,9 +131,7 @@ impl<'f> DeviceFile<'f> {
             written.is_some_and(|(_, after)| after.trim_start().starts_with('"'))
         };
         let is_sound = row.iter().filter(|cell| cell.contains(['\n', '\r'])).all(is_closed);
-        is_sound
-            .then_some(())
-            .ok_or_else(|| Error::invalid("a quote opens a cell and is not closed"))
+        is_sound.ok_or_else(|| Error::invalid("a quote opens a cell and is not closed"))
     }
 
     /// Files that were joined repeat their header. Under another one, the rows would be misread.

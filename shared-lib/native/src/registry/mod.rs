@@ -196,7 +196,7 @@ impl Registry {
             for (id, json) in
                 page.into_iter().filter(|(id, _)| !id.iter().any(u8::is_ascii_control))
             {
-                let entry = Entry::parse(String::from_utf8_lossy(&id).into_owned(), &json)?;
+                let entry = Entry::parse(String::from_utf8_lossy_owned(id), &json)?;
                 found.extend(Some(entry).filter(&is_wanted));
             }
             progress(read, total);

@@ -111,7 +111,7 @@ impl Session {
     /// Fails if a commit that reported success could still be undone by a failover.
     pub fn check_replicated(&self) -> Result<()> {
         let cancelled = || Error::postgres("the wait for the synchronous standby was cancelled");
-        (!self.connection().has_unreplicated_commit()).then_some(()).ok_or_else(cancelled)
+        (!self.connection().has_unreplicated_commit()).ok_or_else(cancelled)
     }
 
     pub fn finish(mut self) {

@@ -31,8 +31,7 @@ impl<'p> Pointers<'p> {
     fn at(&mut self, steps: &'p [String]) -> &mut Self {
         let Some((step, deeper)) = steps.split_first() else { return self };
         let known = self.children.iter().position(|(name, _)| name == step);
-        let child =
-            known.map_or_else(Pointers::default, |index| self.children.swap_remove(index).1);
+        let child = known.map_or_default(|index| self.children.swap_remove(index).1);
         self.children.push_mut((step, child)).1.at(deeper)
     }
 }
