@@ -10,7 +10,7 @@ use anyhow::{Context, Result, ensure};
 use serde_json::json;
 use weir_core::{limits::Algorithm, time::micros};
 use weir_native::{
-    limits::{KnownLimit, Operator, PeriodUsage},
+    limits::{KnownLimit, Operator, PeriodUsage, UsageReport},
     spreadsheet,
 };
 
@@ -31,23 +31,24 @@ pub async fn run(Args { limit, scope }: Args, output: Output) -> Result<()> {
     let store = scope
         .store()?
         .context("usage is saved in Postgres: give --postgres, as the service has it")?;
-    let operator =
-        Operator::new(scope.scope.redis.open()?, scope.scope.namespace).with_store(Some(store));
-    let (limit, now) = (limit.as_deref(), micros(SystemTime::now().duration_since(UNIX_EPOCH)?));
+    let (namespace, limit) = (&scope.scope.namespace, limit.as_deref());
+    let operator = Operator::new(scope.scope.redis.open()?, namespace.clone());
+    let at = micros(SystemTime::now().duration_since(UNIX_EPOCH)?);
+    let report = UsageReport { store: &store, namespace, limit, at };
     if let Some(name) = limit {
         let is_quota = |known: &KnownLimit| {
             known.name == name && matches!(known.quota.algorithm(), Algorithm::Calendar(..))
         };
-        let is_known = !operator.usage(limit, now, None).await?.is_empty()
-            || operator.limits().await?.iter().any(is_quota);
+        let is_known =
+            !report.page(None).await?.is_empty() || operator.limits().await?.iter().any(is_quota);
         ensure!(is_known, "no quota named {name:?} has been used in this period or the last");
     }
     let mut out = BufWriter::new(stdout());
     let each_row = async |write: &mut dyn FnMut(&PeriodUsage) -> Result<()>| {
-        let mut page = operator.usage(limit, now, None).await?;
+        let mut page = report.page(None).await?;
         while !page.is_empty() {
             page.iter().try_for_each(&mut *write)?;
-            page = operator.usage(limit, now, page.last()).await?;
+            page = report.page(page.last()).await?;
         }
         anyhow::Ok(())
     };
@@ -60,8 +61,7 @@ pub async fn run(Args { limit, scope }: Args, output: Output) -> Result<()> {
         .await?;
         writeln!(out, "\n]")?;
     } else {
-        let (tags, mut csv) =
-            (operator.usage_tags(limit, now).await?, csv::Writer::from_writer(&mut out));
+        let (tags, mut csv) = (report.tags().await?, csv::Writer::from_writer(&mut out));
         let columns = ["limit", "period", "start", "end", "used", "max", "issuer"];
         csv.write_record(columns.into_iter().chain(tags.iter().map(String::as_str)))?;
         each_row(&mut |row| Ok(csv.write_record(as_cells(row, &tags))?)).await?;

@@ -8,6 +8,7 @@ mod overrides;
 mod prober;
 mod script;
 mod usage;
+mod usage_report;
 
 use std::{
     sync::Arc,
@@ -19,7 +20,7 @@ pub use operator::{Operator, Standing, Target};
 pub use overrides::{Allowance, Override};
 pub(crate) use overrides::{OVERRIDES, Overrides};
 pub use prober::Prober;
-pub use usage::PeriodUsage;
+pub use usage_report::{PeriodUsage, UsageReport};
 use weir_core::{
     Micros,
     limits::{Charges, Ruling},

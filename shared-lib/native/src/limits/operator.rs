@@ -11,7 +11,7 @@ use weir_core::{
 };
 
 use super::{
-    Allowance, KeyTraffic, KnownLimit, Override, Overrides, PeriodUsage, activity,
+    Allowance, KeyTraffic, KnownLimit, Override, Overrides, activity,
     batch::Batch,
     in_force::{self, Index},
     overrides::digest,
@@ -260,30 +260,6 @@ impl Operator {
             self.ask(Action::Reset, charge.clone()).await?;
         }
         Ok(())
-    }
-
-    /// The names of the tags in [`Self::usage`].
-    pub async fn usage_tags(&self, limit: Option<&str>, at: Micros) -> Result<Vec<String>> {
-        self.usage
-            .as_ref()
-            .ok_or_else(|| Error::not_configured("Postgres"))?
-            .tags(&self.namespace, limit, at)
-            .await
-    }
-
-    /// A page of what keys have used of calendar quotas, in the period that `at` lies in and in the
-    /// one before. `after` is the last row of the page before, and an empty page is the last.
-    pub async fn usage(
-        &self,
-        limit: Option<&str>,
-        at: Micros,
-        after: Option<&PeriodUsage>,
-    ) -> Result<Vec<PeriodUsage>> {
-        self.usage
-            .as_ref()
-            .ok_or_else(|| Error::not_configured("Postgres"))?
-            .page(&self.namespace, limit, at, after)
-            .await
     }
 
     /// Removes the target's entries but `kept`, and waits until every replica has read the list.

@@ -10,12 +10,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use weir_core::{
-    Micros,
-    digest::ShortDigest,
-    limits::Charge,
-    tags::{Label, describe},
-};
+use weir_core::{Micros, digest::ShortDigest, limits::Charge, tags::describe};
 
 use super::script::{Count, Saved, period};
 use crate::{
@@ -67,19 +62,6 @@ impl LookedUp {
             |saved: &HashMap<_, _>| Saved::Used(saved.get(&charge.key).copied().unwrap_or(0));
         self.0.as_ref().map_or(Saved::Unavailable, used)
     }
-}
-
-/// What one key has used in one period.
-#[derive(Clone, Debug)]
-pub struct PeriodUsage {
-    pub limit: String,
-    pub subject: Vec<Label>,
-    pub starts: Micros,
-    pub ends: Micros,
-    pub is_current: bool,
-    pub used: u64,
-    pub max: u64,
-    key: Vec<u8>,
 }
 
 fn row_id(namespace: &Name, charge: &Charge, at: Micros) -> Option<RowId> {
@@ -262,54 +244,5 @@ impl Usage {
                        select ctid from weir.usage where next_ends < $1 limit 20000 for update skip locked
                    ))";
         self.store.query(sql, &[&before]).await.map(drop)
-    }
-
-    /// The names of the tags that the rows of [`Self::page`] have.
-    pub async fn tags(
-        &self,
-        namespace: &str,
-        limit: Option<&str>,
-        at: Micros,
-    ) -> Result<Vec<String>> {
-        let sql = "select distinct unnest(string_to_array(tags, ' ')) from (
-                       select distinct tags from weir.usage
-                       where namespace = $1 and limit_name = coalesce($2, limit_name) and next_ends > $3
-                   ) as named order by 1";
-        let rows = self.store.query(sql, &[&namespace, &limit, &(at as i64)]).await?;
-        Ok(rows.iter().map(|row| row.get(0)).collect())
-    }
-
-    /// Of the period that `at` lies in, and of the one before. An empty page is the last.
-    pub async fn page(
-        &self,
-        namespace: &str,
-        limit: Option<&str>,
-        at: Micros,
-        after: Option<&PeriodUsage>,
-    ) -> Result<Vec<PeriodUsage>> {
-        let sql = "select limit_name, subject, starts, ends, greatest(highest, summed), max, key from weir.usage
-                   where namespace = $1 and limit_name = coalesce($2, limit_name) and next_ends > $3
-                       and (limit_name, ends, key) > ($4, $5, $6)
-                   order by limit_name, ends, key limit 5000";
-        let (name, ends, key) =
-            after.map_or(("", 0, &[][..]), |it| (&it.limit, it.ends as i64, &it.key));
-        let rows =
-            self.store.query(sql, &[&namespace, &limit, &(at as i64), &name, &ends, &key]).await?;
-        let usage = |row: &tokio_postgres::Row| {
-            let [starts, ends, used, max] =
-                [2, 3, 4, 5].map(|column| row.get::<_, i64>(column) as u64);
-            let subject = serde_json::from_slice(row.get(1)).unwrap_or_default();
-            PeriodUsage {
-                limit: row.get(0),
-                subject,
-                starts,
-                ends,
-                is_current: ends > at,
-                used,
-                max,
-                key: row.get(6),
-            }
-        };
-        Ok(rows.iter().map(usage).collect())
     }
 }
