@@ -4,6 +4,13 @@
 pub const METHOD_OVERRIDES: [&str; 3] =
     ["x-http-method-override", "x-http-method", "x-method-override"];
 
+/// Inlined, each part is compared as a constant. `contains` would set up a search for each of them.
+#[inline(always)]
+fn has_part<const N: usize>(name: &str, parts: &[&str; N]) -> bool {
+    let mut tails = (0..name.len()).filter_map(|start| name.as_bytes().get(start..));
+    tails.any(|tail| parts.iter().any(|part| tail.starts_with(part.as_bytes())))
+}
+
 fn has_word(name: &str, is_wanted: impl FnMut(&str) -> bool) -> bool {
     name.split(['-', '_', '.']).any(is_wanted)
 }
@@ -35,7 +42,7 @@ pub fn is_credential(name: &str) -> bool {
     const WORDS: [&str; 10] =
         ["access", "cert", "keyid", "otp", "pass", "pin", "pwd", "sid", "sig", "sign"];
     !name.starts_with(':')
-        && (PARTS.iter().any(|part| name.contains(part))
+        && (has_part(name, &PARTS)
             || has_word(name, |word| word.ends_with("key") || WORDS.contains(&word)))
 }
 
@@ -63,7 +70,7 @@ pub fn is_identity(name: &str) -> bool {
         "user",
         "workspace",
     ];
-    PARTS.iter().any(|part| name.contains(part))
+    has_part(name, &PARTS)
         || has_word(name, |word| matches!(word, "actor" | "org" | "owner" | "sub" | "uid"))
 }
 
@@ -94,9 +101,7 @@ pub fn is_per_attempt(name: &str) -> bool {
         "time",
         "timestamp",
     ];
-    NAMES.contains(&name)
-        || PARTS.iter().any(|part| name.contains(part))
-        || has_word(name, |word| WORDS.contains(&word))
+    NAMES.contains(&name) || has_part(name, &PARTS) || has_word(name, |word| WORDS.contains(&word))
 }
 
 /// Whether a header is one that protocols, browsers and proxies add, and that names no user.
