@@ -21,7 +21,7 @@ if [[ $1 == archive ]]; then
 else
   from=(--locked --git "file://$repository" --root .)
   cargo install "${from[@]}" --debug weir-cli
-  cargo install "${from[@]}" --features install --target wasm32-unknown-unknown --profile wasm weir-filter
+  cargo install "${from[@]}" --force --features install --target wasm32-unknown-unknown --profile wasm weir-filter
 fi
 
 cat >weir.json <<'END'
