@@ -62,6 +62,8 @@ pub struct StreamContext {
     /// By their paths, with dots.
     pub properties: BTreeMap<String, Vec<u8>>,
     pub is_resumed: bool,
+    /// An old Envoy has put this callback's chunk where only a resume sends it on.
+    pub has_stranded_chunk: bool,
     /// A local reply has been sent, or the client has a response's headers.
     pub is_answered: bool,
 }
@@ -234,7 +236,11 @@ impl Host for SimulatedHost {
 
     fn resume_client(&self, _: Transport) -> Result<()> {
         let (id, in_callback_of) = (self.target(), self.state.borrow().in_callback_of);
-        assert_ne!(id, in_callback_of, "misuse: a stream is resumed from its own callback");
+        if id == in_callback_of {
+            let was_stranded = std::mem::take(&mut self.stream().has_stranded_chunk);
+            assert!(was_stranded, "misuse: a stream is resumed from its own callback");
+            return Ok(());
+        }
         let was_resumed = std::mem::replace(&mut self.stream().is_resumed, true);
         assert!(!was_resumed, "misuse: a stream is resumed twice");
         self.defer(Effect::Resume(id))

@@ -49,7 +49,7 @@ impl Connection {
             buffered: 0,
             read: 0,
             is_unflushed: false,
-            must_pause: false,
+            needs_resume: false,
             resumed_in: None,
             client_has_ended: false,
             interruption: None,
@@ -65,7 +65,7 @@ impl Connection {
         let mut state = self.0.borrow_mut();
         match (side, event) {
             (Side::Request, Event::Body { buffered, end }) => {
-                let is_plain = !state.is_unflushed && !state.must_pause && !end;
+                let is_plain = !state.is_unflushed && !state.needs_resume && !end;
                 if (is_plain || state.link.is_mqtt() == Some(false)) && state.link.skip(buffered) {
                     state.access = Access::None;
                     return Flow::Continue;

@@ -56,8 +56,9 @@ pub(super) struct State {
     pub read: usize,
     /// The client has written since the last flush.
     pub is_unflushed: bool,
-    /// See `Gate::Resumed`.
-    pub must_pause: bool,
+    /// An older Envoy sends the next chunk on only at a resume; see `Gate::Resumed`. That resume comes
+    /// in the chunk's own callback, since the client may be gone before the root context runs.
+    pub needs_resume: bool,
     /// Envoy sends its buffer on only when this callback has ended, so until then it must stay.
     pub resumed_in: Option<u64>,
     pub client_has_ended: bool,
@@ -104,7 +105,7 @@ impl State {
     /// For when no packet waits.
     pub fn flush_all(&mut self, waker: &Waker) -> Result<(), Interruption> {
         match self.access {
-            Access::InCallback if self.must_pause => waker.wake_by_ref(),
+            Access::InCallback if self.needs_resume && self.client_has_ended => waker.wake_by_ref(),
             Access::Paused if self.is_unflushed && self.is_being_resumed() => waker.wake_by_ref(),
             Access::InCallback | Access::Paused if self.is_unflushed => {
                 self.flush()?;
@@ -119,7 +120,7 @@ impl State {
         let pipe = self.pipe()?;
         pipe.write(Side::Request, &self.link.take_output()).ok_or(Interruption::Failed)?;
         (self.buffered, self.read) = (0, 0);
-        if self.access == Access::Paused {
+        if self.access == Access::Paused || self.needs_resume {
             pipe.resume().ok_or(Interruption::Failed)?;
             self.resumed_in = Some(context::callback_number());
         }
@@ -127,7 +128,7 @@ impl State {
         if self.access == Access::InCallback || self.transport == Transport::Http {
             let is_old =
                 || Http::of(self.id).is_none_or(|it| undocumented::loses_chunk_after_resume(&it));
-            self.must_pause = self.must_pause || self.access == Access::Paused && is_old();
+            self.needs_resume = self.access == Access::Paused && is_old();
             self.access = Access::None;
         }
         self.count_memory()

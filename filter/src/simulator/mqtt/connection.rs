@@ -126,9 +126,14 @@ impl World {
             held.body.get_or_insert_default().extend(bytes);
             held.body.as_ref().map_or(0, Vec::len)
         });
+        let MqttConnection { was_resumed, is_paused, .. } = self.connections[id];
+        let is_old = self.scenario.is_old_envoy && self.is_websocket() && side == Side::Request;
+        self.with_connection_context(id, |it| {
+            it.has_stranded_chunk = is_old && was_resumed && !is_paused
+        });
         let action = self.call_connection(id, side, Event::Body { buffered, end: is_half_closed });
-        let (loses_chunk, connection) =
-            (self.scenario.is_old_envoy && self.is_websocket(), &mut self.connections[id]);
+        let is_stranded = self.with_connection_context(id, |it| it.has_stranded_chunk);
+        let connection = &mut self.connections[id];
         if side == Side::Response {
             assert_eq!(action, Action::Continue, "misuse: the broker's bytes can never be resumed");
             let bytes = self.with_buffer(id, side, std::mem::take).body.unwrap();
@@ -137,7 +142,8 @@ impl World {
             connection.has_client_ended |= is_half_closed;
             connection.is_paused = action == Action::Pause;
             if !connection.is_paused {
-                assert!(!(loses_chunk && connection.was_resumed), "an old Envoy has lost a chunk");
+                assert!(!is_stranded, "an old Envoy has lost a chunk");
+                connection.was_resumed = false;
                 self.send_to_broker(id, false);
             }
         }
@@ -151,16 +157,17 @@ impl World {
         let (keeps_buffer, connection) = (!self.is_websocket(), &mut self.connections[id]);
         assert!(connection.is_paused, "misuse: a resume with no pause");
         (connection.is_paused, connection.was_resumed) = (keeps_buffer, true);
-        let MqttConnection { worker, context, .. } = *connection;
-        self.workers[worker]
-            .host
-            .state
-            .borrow_mut()
-            .streams
-            .get_mut(&context)
-            .unwrap()
-            .is_resumed = false;
+        self.with_connection_context(id, |context| context.is_resumed = false);
         self.send_to_broker(id, keeps_buffer);
+    }
+
+    fn with_connection_context<T>(
+        &mut self,
+        id: ConnectionId,
+        act: impl FnOnce(&mut StreamContext) -> T,
+    ) -> T {
+        let MqttConnection { worker, context, .. } = self.connections[id];
+        act(self.workers[worker].host.state.borrow_mut().streams.get_mut(&context).unwrap())
     }
 
     fn send_to_broker(&mut self, id: ConnectionId, keeps_buffer: bool) {
@@ -203,8 +210,6 @@ impl World {
         side: Side,
         act: impl FnOnce(&mut Held) -> T,
     ) -> T {
-        let MqttConnection { worker, context, .. } = &self.connections[id];
-        let mut state = self.workers[*worker].host.state.borrow_mut();
-        act(&mut state.streams.get_mut(context).unwrap().held[side as usize])
+        self.with_connection_context(id, |context| act(&mut context.held[side as usize]))
     }
 }
