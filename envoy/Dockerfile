@@ -23,13 +23,6 @@ RUN cargo build --locked --profile wasm --target wasm32-unknown-unknown -p weir-
  && cp "target/$PROFILE/weir" "target/$PROFILE/examples/shop" /out/ \
  && rm -rf target
 
-# With the tools and the script that make dist/weir.wasm.
-FROM ${MICROMAMBA_IMAGE} AS module
-RUN micromamba install --yes --name base --channel conda-forge binaryen=121
-COPY filter/optimise filter/exports.json /tmp/
-COPY --from=build /out/weir.wasm /tmp/built.wasm
-RUN micromamba run --name base /tmp/optimise /tmp/built.wasm /tmp/weir.wasm
-
 FROM ${BASE_IMAGE} AS service
 COPY --from=build /etc/ssl/certs/ca-certificates.crt /etc/ssl/certs/
 COPY --from=build /out/weir /usr/local/bin/
@@ -47,6 +40,13 @@ COPY --from=build /out/shop /usr/local/bin/
 COPY envoy/healthy /usr/local/bin/
 USER 65532:65532
 ENTRYPOINT ["shop"]
+
+# With the tools and the script that make dist/weir.wasm.
+FROM ${MICROMAMBA_IMAGE} AS module
+RUN micromamba install --yes --name base --channel conda-forge binaryen=121
+COPY filter/optimise filter/exports.json /tmp/
+COPY --from=build /out/weir.wasm /tmp/built.wasm
+RUN micromamba run --name base /tmp/optimise /tmp/built.wasm /tmp/weir.wasm
 
 FROM ${ENVOY_IMAGE} AS envoy
 COPY --from=module /tmp/weir.wasm /etc/envoy/

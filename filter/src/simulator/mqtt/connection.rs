@@ -129,7 +129,7 @@ impl World {
         let MqttConnection { was_resumed, is_paused, .. } = self.connections[id];
         let is_old = self.scenario.is_old_envoy && self.is_websocket() && side == Side::Request;
         self.with_connection_context(id, |it| {
-            it.has_stranded_chunk = is_old && was_resumed && !is_paused
+            it.has_stranded_chunk = is_old && was_resumed && !is_paused;
         });
         let action = self.call_connection(id, side, Event::Body { buffered, end: is_half_closed });
         let is_stranded = self.with_connection_context(id, |it| it.has_stranded_chunk);
