@@ -41,6 +41,11 @@ fn an_ambiguous_device_csv_names_the_line_and_the_cause() {
         ("d1,c1\n", "expected a header row with a `device` column"),
         ("device,town\nd1,Bern\nd2,Zürich, ZH\n", "line 3: \"ZH\" in column 3 has no heading"),
         ("device,town\nd1,Bern\n1 row\n", "line 3: expected 2 cells, found one"),
+        ("device,client,town\nd1,c1,Bern\nTotal: 1,,\n", "line 3: \"Total: 1\" looks like a total"),
+        ("device,town\nd1,Bern\nSubtotal,1\nd2,Basel\n", "line 3: \"Subtotal\" looks like a total"),
+        ("device;town\nd1;上海\n合计：1;\n", "line 3: \"合计：1\" looks like a total"),
+        ("device,town\nd1,Bern\nd2,\n,\nPrinted on 8 May,\n", "line 5: \"Printed on 8 May\" looks"),
+        ("device\nd1\nd2\n(2 rows)\n", "line 4: \"(2 rows)\" looks like a total or a note"),
         ("device,town\n,Bern\n", "line 2: expected a device id"),
         ("device,town,Town\n", "line 1: the column \"Town\" is there twice"),
         ("device,town\nd1,device\ntown,device\n", "line 3: this is a second header"),
@@ -65,6 +70,32 @@ fn an_ambiguous_device_csv_names_the_line_and_the_cause() {
             devices(file)
         );
     }
+}
+
+#[test]
+fn a_device_that_resembles_a_footer_can_be_imported() {
+    for (file, last) in [
+        ("device,town\nd1,Bern\ntotal-1,\n", "total-1"),
+        ("device,town\nd1,Bern\nd2,Bern\nfront door,Bern\n", "front door"),
+        ("device,town\npump 1,Bern\npump 2,\n", "pump 2"),
+        ("device,town\nd1,Bern\n=\"front door\",\n", "front door"),
+        ("device,town\nd1,Bern\n=\"Total\",\n", "Total"),
+    ] {
+        assert_eq!(devices(file).unwrap().last().unwrap().device(), last, "{file:?}");
+    }
+}
+
+#[test]
+fn an_export_of_devices_with_nothing_set_imports_again() {
+    let ids = ["d1", "d2", "d3", "front door", "Total", "= 1"];
+    let entry = |id: &str| Entry {
+        device: Device { id: id.to_owned(), tags: [].into(), online: false },
+        clients: Vec::new(),
+    };
+    let mut file = Vec::new();
+    write_csv(&ids.map(entry), &mut file).unwrap();
+    let expected = ids.map(|id| Change::to(id).unwrap());
+    assert_eq!(devices(str::from_utf8(&file).unwrap()), Ok(expected.into()));
 }
 
 #[test]
@@ -132,7 +163,7 @@ proptest! {
 
     #[test]
     fn an_export_imports_again_unchanged(
-        values in proptest::array::uniform4("(device|client|true|mar|E\\+|[0-2 ='\"@,;.é-]){1,4}"),
+        values in proptest::array::uniform4("(device|client|total|true|mar|E\\+|[0-2 ='\"@,;.é-]){1,4}"),
         group in "client|device_id|town|007",
     ) {
         let [id, first, second, value] = values;

@@ -2,7 +2,7 @@
 
 use std::{borrow::Cow, collections::BTreeSet, io};
 
-use super::{Entry, header};
+use super::{Entry, footer, header};
 use crate::spreadsheet;
 
 /// A device with several clients has a row for each.
@@ -17,7 +17,8 @@ pub fn write_csv(devices: &[Entry], mut out: impl io::Write) -> io::Result<()> {
     for Entry { device, clients } in devices {
         for client in clients.iter().map(|it| &**it).chain(clients.is_empty().then_some("")) {
             let tags = groups.iter().map(|group| device.tags.get(*group).map_or("", |it| it));
-            for value in [&*device.id, client].into_iter().chain(tags) {
+            csv.write_field(&*id_cell(&device.id, clients.is_empty() && device.tags.is_empty()))?;
+            for value in [client].into_iter().chain(tags) {
                 csv.write_field(&*cell(value))?;
             }
             csv.write_record(None::<&str>)?;
@@ -26,7 +27,13 @@ pub fn write_csv(devices: &[Entry], mut out: impl io::Write) -> io::Result<()> {
     csv.flush()
 }
 
-/// No row may pass for a second header.
+/// No row may pass for a footer.
+fn id_cell(id: &str, is_bare: bool) -> Cow<'_, str> {
+    let may_be_footer = footer::is_total(id) || is_bare && footer::is_phrase(id);
+    if may_be_footer { spreadsheet::quoted(id).into() } else { cell(id) }
+}
+
+/// Nor for a second header.
 fn cell(value: &str) -> Cow<'_, str> {
     if header::names_device(value) {
         spreadsheet::quoted(value).into()

@@ -5,7 +5,7 @@ use std::{borrow::Cow, cmp::Reverse, collections::HashMap, fmt};
 use csv::{Position, ReaderBuilder, StringRecord, Trim};
 
 use super::{
-    Change,
+    Change, footer,
     header::{Column, Headings},
 };
 use crate::{Error, Result, spreadsheet};
@@ -19,6 +19,13 @@ pub struct BadFile {
     message: String,
     /// Whether renaming or skipping a column may mend it.
     pub is_about_column: bool,
+}
+
+struct Row {
+    line: u64,
+    change: Change,
+    /// Its id is a phrase, and it sets nothing.
+    may_be_note: bool,
 }
 
 /// A file whose every row is sound.
@@ -37,8 +44,11 @@ pub struct DeviceFile<'f> {
 pub fn read_csv<'f>(text: &'f str, headings: &'f Headings) -> Result<DeviceFile<'f>, BadFile> {
     let mut file = DeviceFile::at_header(text, headings)?;
     let (mut count, mut bound) = (0, HashMap::<Box<str>, (Box<str>, u64)>::new());
+    let (mut phrases, mut first_note) = (0, None);
     for row in file.read() {
-        let (line, change) = row?;
+        let Row { line, change, may_be_note } = row?;
+        phrases += usize::from(footer::is_phrase(change.device()));
+        first_note = first_note.or_else(|| may_be_note.then(|| BadFile::footer(line, &change)));
         if let Some(client) = change.bound() {
             let (first, first_line) =
                 bound.entry(client.into()).or_insert_with(|| (change.device().into(), line));
@@ -53,13 +63,14 @@ pub fn read_csv<'f>(text: &'f str, headings: &'f Headings) -> Result<DeviceFile<
         count += 1;
     }
     file.rows = count;
-    Ok(file)
+    // Where most ids are phrases, one more is nothing special.
+    first_note.filter(|_| phrases * 2 <= count).map_or(Ok(file), Err)
 }
 
 impl<'f> DeviceFile<'f> {
     /// One for each row, with its line.
     pub fn changes(&self) -> impl Iterator<Item = (u64, Change)> {
-        self.read().flatten()
+        self.read().flatten().map(|row| (row.line, row.change))
     }
 
     /// What each column is read as.
@@ -99,7 +110,7 @@ impl<'f> DeviceFile<'f> {
         Ok(Self { text, headings, separator, header, columns, rows: 0 })
     }
 
-    fn read(&self) -> impl Iterator<Item = Result<(u64, Change), BadFile>> {
+    fn read(&self) -> impl Iterator<Item = Result<Row, BadFile>> {
         let rows = records(self.text, self.separator)
             .skip_while(|row| position(row).record() <= self.header.record());
         let is_read = |(place, cell): (usize, &str)| {
@@ -109,7 +120,7 @@ impl<'f> DeviceFile<'f> {
             let line = self.line_of(&row);
             match self.check_quotes(&row).and_then(|()| self.repeats_header(&row)) {
                 Ok(true) => None,
-                Ok(false) => Some(self.change(&row, line).map(|change| (line, change))),
+                Ok(false) => Some(self.row(&row, line)),
                 Err(error) => Some(Err(BadFile::at(line, error, false))),
             }
         })
@@ -150,7 +161,7 @@ impl<'f> DeviceFile<'f> {
         }
     }
 
-    fn change(&self, row: &StringRecord, line: u64) -> Result<Change, BadFile> {
+    fn row(&self, row: &StringRecord, line: u64) -> Result<Row, BadFile> {
         let bad_row = |error| BadFile::at(line, error, false);
         // Such as a footer, or a row with another separator, which would become a device.
         if row.len() == 1 && self.columns.len() > 1 {
@@ -159,8 +170,11 @@ impl<'f> DeviceFile<'f> {
             return Err(BadFile::at(line, cause, false));
         }
         let device = self.columns.iter().zip(row).find(|(column, _)| **column == Column::Device);
-        let device = value(device.map_or("", |(_, cell)| cell));
-        let mut change = device.and_then(|device| Change::to(&device)).map_err(bad_row)?;
+        let id = device.map_or("", |(_, cell)| cell);
+        let mut change = value(id).and_then(|device| Change::to(&device)).map_err(bad_row)?;
+        if footer::is_total(id) {
+            return Err(BadFile::footer(line, &change));
+        }
         for (index, cell) in row.iter().enumerate().filter(|(_, cell)| !cell.is_empty()) {
             match self.columns.get(index) {
                 Some(Column::Device | Column::Skipped) => {}
@@ -181,7 +195,8 @@ impl<'f> DeviceFile<'f> {
                 }
             }
         }
-        Ok(change)
+        let is_plain = id == change.device();
+        Ok(Row { line, may_be_note: is_plain && footer::is_phrase(id) && change.is_bare(), change })
     }
 }
 
@@ -203,6 +218,12 @@ fn position(row: &StringRecord) -> Position {
 impl BadFile {
     fn at(line: u64, cause: impl fmt::Display, is_about_column: bool) -> Self {
         Self { message: format!("line {line}: {cause}"), is_about_column }
+    }
+
+    fn footer(line: u64, change: &Change) -> Self {
+        let (id, quoted) = (change.device(), spreadsheet::quoted(change.device()));
+        let remedy = format!("delete the row or, if it is a device, write its id as {quoted}");
+        Self::at(line, format!("{id:?} looks like a total or a note; {remedy}"), false)
     }
 }
 

@@ -3,6 +3,7 @@
 mod change;
 mod events;
 mod export;
+mod footer;
 mod header;
 mod import;
 mod presence;
