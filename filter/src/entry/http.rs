@@ -2,11 +2,11 @@
 
 use std::rc::Rc;
 
-use weir_core::{config::Protocol, http::Request};
+use weir_core::config::Protocol;
 
 use super::worker::Worker;
 use crate::{
-    flow,
+    flow::http::{handle, handle_in_cohort, read_if_guarded},
     host::{
         abi::{ContextId, Side},
         context,
@@ -15,6 +15,9 @@ use crate::{
     },
     stream::{Event, Flow, Stream},
 };
+
+/// Far below any buffer limit in use, past which Envoy would answer 413.
+const SMALL_BODY_BYTES: usize = 4096;
 
 /// What a callback returns to Envoy.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -62,16 +65,25 @@ impl HttpFilter {
 
 /// `None` if no rule is about the request.
 fn start_task(worker: &Worker, id: ContextId, has_body: bool) -> Option<Stream> {
-    let request = Request::new(Http::of(id)?.headers(Side::Request), has_body);
-    let is_misplaced = worker.guards.config.protocol != Protocol::Http;
-    if !is_misplaced && !flow::http::is_guarded(&worker.guards, &request) {
-        return None;
-    }
-    let stream = Stream::new(id, worker.vm.body_budget.clone());
-    if is_misplaced {
+    let Worker { guards, runtime, vm } = worker;
+    if guards.config.protocol != Protocol::Http {
         worker.report_wrong_filter("an HTTP filter cannot have `\"protocol\": \"mqtt\"`");
     }
-    let task = flow::http::handle(worker.guards.clone(), stream.clone(), request);
-    worker.runtime.executor.add_stream_task(id, task);
+    let (http, new_stream) = (Http::of(id)?, || Stream::new(id, vm.body_budget.clone()));
+    if runtime.cohorts.admit(|| !has_body || has_small_body(&http)) {
+        let stream = new_stream();
+        let task = handle_in_cohort(guards.clone(), stream.clone(), has_body);
+        runtime.executor.add_stream_task(id, task);
+        return Some(stream);
+    }
+    let request = read_if_guarded(guards, &http, has_body)?;
+    let stream = new_stream();
+    runtime.executor.add_stream_task(id, handle(guards.clone(), stream.clone(), request));
     Some(stream)
+}
+
+/// A request that waits unread has its body buffered, since a guard may turn out to need it.
+fn has_small_body(http: &Http) -> bool {
+    let length = http.header_number::<usize>(Side::Request, "content-length");
+    length.is_some_and(|length| length <= SMALL_BODY_BYTES)
 }

@@ -25,19 +25,32 @@ use crate::{
         limits::Decision,
         lookups::{self, Peek, Writes},
     },
+    host::{abi::Side, http::Http},
     stream::{Attempts, Exchange, Stream, Watch},
 };
 
-/// Whether any rule can be about the request. Other traffic gets no task.
-pub fn is_guarded(guards: &Guards, request: &Request) -> bool {
-    let config = &guards.config;
-    guards.forwards_tags
+/// `None` if no rule can be about the request.
+pub fn read_if_guarded(guards: &Guards, http: &Http, has_body: bool) -> Option<Request> {
+    let (config, request) = (&guards.config, Request::new(http.headers(Side::Request), has_body));
+    let is_guarded = config.protocol != Protocol::Http
+        || guards.forwards_tags
         || guards.has_trusted_headers
-        || config.matches().any(|rule| rule.may_apply(request))
-        || Writes::of(config, request).is_some()
-        || mqtt::may_be_within(config, request)
-        || redirect::may_be_redirected(request)
-        || calls_the_mirror(config, request)
+        || config.matches().any(|rule| rule.may_apply(&request))
+        || Writes::of(config, &request).is_some()
+        || mqtt::may_be_within(config, &request)
+        || redirect::may_be_redirected(&request)
+        || calls_the_mirror(config, &request);
+    is_guarded.then_some(request)
+}
+
+/// For a request of which nothing is read until the root context runs.
+pub async fn handle_in_cohort(guards: Rc<Guards>, stream: Stream, has_body: bool) {
+    stream.buffer_small_body();
+    guards.runtime.cohorts.wait().await;
+    match stream.held().and_then(|http| read_if_guarded(&guards, &http, has_body)) {
+        Some(request) => Box::pin(handle(guards, stream, request)).await,
+        None => stream.forward(),
+    }
 }
 
 pub async fn handle(guards: Rc<Guards>, stream: Stream, request: Request) {
@@ -106,6 +119,11 @@ impl<'f> HttpFlow<'f> {
         let tags = self.read_tags(for_tags).await?;
         let mut last = self.choose_last_guard(&tags);
         stream.copy_body(last.body_needed());
+        // A guard that reads the body joins a cohort once it has that.
+        let request = &self.exchange.request;
+        if request.has_body && last.body_needed().is_none() && !request.is_tunnel() {
+            self.guards.runtime.cohorts.join().await;
+        }
         let decision = self.charge_limits(&tags, &mut last).await?;
         self.act_on(decision)?;
 

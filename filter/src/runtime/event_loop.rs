@@ -18,6 +18,7 @@ use weir_core::{
 use super::{
     backoff::Backoff,
     callouts::Callouts,
+    cohorts::Cohorts,
     executor::Executor,
     metrics::{Gauge, Metrics},
     queue::Unanswered,
@@ -41,6 +42,7 @@ const MAX_STREAMS_PER_CALLBACK: usize = 48;
 pub struct Runtime {
     pub executor: Executor,
     pub timers: Timers,
+    pub cohorts: Cohorts,
     pub callouts: Rc<Callouts>,
     pub metrics: Rc<Metrics>,
     pub service: Option<Rc<Service>>,
@@ -74,6 +76,7 @@ impl Runtime {
         Self {
             executor: Executor::default(),
             timers: Timers::default(),
+            cohorts: Cohorts::default(),
             service: service.map(connect),
             callouts,
             metrics,
@@ -136,7 +139,7 @@ impl Runtime {
 
     /// Does the work that only the root context may do, or as much as one callback should.
     pub fn run_in_root(&self) {
-        let mut turns = MAX_STREAMS_PER_CALLBACK;
+        let (_running, mut turns) = (self.cohorts.run(), MAX_STREAMS_PER_CALLBACK);
         loop {
             self.executor.run_ready(&mut turns);
             self.service.iter().for_each(|service| service.send_batches(&self.executor));

@@ -4,6 +4,7 @@ mod backoff;
 mod budget;
 mod callouts;
 mod chore;
+mod cohorts;
 mod event_loop;
 mod executor;
 mod metrics;

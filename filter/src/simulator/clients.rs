@@ -133,7 +133,12 @@ impl World {
         let call = self.history.calls.len();
         let Request { user, credential, ask, .. } = &request;
         self.note(format_args!("call {call} at worker {worker}: {user} ({credential}) {ask:?}"));
-        let pieces = self.cut(headers(call, &request), &request.body, request.has_trailers);
+        let mut headers = headers(call, &request);
+        // The simulator's buffer is smaller than the filter takes any Envoy's to be.
+        if (1..=BUFFER_BYTES).contains(&request.body.len()) && self.rng.bool() {
+            headers.add("content-length", request.body.len().to_string());
+        }
+        let pieces = self.cut(headers, &request.body, request.has_trailers);
         self.history.calls.push(Call {
             request,
             process: self.workers[worker].host.process.id,

@@ -10,10 +10,10 @@ use crate::{
 
 pub fn rule_for<'c>(config: &'c Policy, request: &Request, tags: &Tags) -> Option<&'c LookupRule> {
     // A PUT to an id that does not exist may be about to create it.
-    let reads = matches!(request.method(), "GET" | "HEAD") && !request.is_write();
+    let reads = || matches!(request.method(), "GET" | "HEAD") && !request.is_write();
     // An earlier rule that may match could be about other ids, so doubt ends the search.
     let fits = config.lookups.iter().map(|rule| (rule, rule.matches.fit(request, tags)));
-    let mut fits = fits.filter(|(rule, _)| reads || request.is_grpc() || rule.covers_writes());
+    let mut fits = fits.filter(|(rule, _)| reads() || request.is_grpc() || rule.covers_writes());
     fits.find(|(_, fit)| fit.is_possible()).filter(|(_, fit)| *fit == Fit::Surely).map(|it| it.0)
 }
 
