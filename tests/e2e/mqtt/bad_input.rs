@@ -12,8 +12,15 @@ async fn bad_input_closes_only_its_own_connection() {
     let settings = json!({ "limits": [hourly(9)], "mqtt": { "connect_timeout": "1s" } });
     let mut fleet = Fleet::start(settings).await;
     let mut neighbour = fleet.connect(5, "neighbour").await;
-    let first_bytes: [&[u8]; 4] =
-        [b"GET / HTTP/1.1\r\n\r\n", &[0x30, 3, 0, 1, b't'], &[0x10, 20, 0], &[]];
+    let first_bytes: [&[u8]; 7] = [
+        b"GET / HTTP/1.1\r\n\r\n",
+        b"GET / HTTP/1.1\r\nupgrade: websocket\r\ncontent-length: 9\r\n\r\n",
+        &[b'G'; 16 << 10],
+        &[0x30, 3, 0, 1, b't'],
+        b"GET / HTTP/1.1\r\n",
+        &[0x10, 20, 0],
+        &[],
+    ];
     for bytes in first_bytes {
         let mut device = Device::open(fleet.stack.address, 4).await;
         device.send(bytes).await;
@@ -34,10 +41,24 @@ async fn bad_input_closes_only_its_own_connection() {
     }
     assert_eq!(neighbour.publish_many(1, "t").await, [0]);
     assert_eq!(fleet.watcher.messages().await, [["before it"; 5].as_slice(), &["t 1"]].concat());
-    for (outcome, count) in [("not_mqtt", 2), ("connect_timeout", 2), ("malformed", 5)] {
+    for (outcome, count) in [("not_mqtt", 4), ("connect_timeout", 3), ("malformed", 5)] {
         fleet.stack.envoy.counts(&format!("mqtt__connections__{outcome}"), count).await;
     }
     fleet.stack.envoy.process.logs("closing an MQTT connection").await;
+}
+
+#[tokio::test]
+async fn a_publish_that_a_reset_cuts_off_is_counted() {
+    let limit =
+        json!({ "name": "device", "per": ["client"], "window": { "max": 1, "period": "50s" } });
+    let mut fleet = Fleet::start(json!({ "limits": [limit], "mqtt": { "max_wait": "1m" } })).await;
+    let mut device = fleet.connect(4, "d1").await;
+    device.send(&[1, 2].map(|id| device.publish(1, id, "t", b"it")).concat()).await;
+    assert_eq!(device.next().await.unwrap(), [0x40, 2, 0, 1]);
+    device.socket.get_ref().set_zero_linger().unwrap();
+    drop(device);
+    fleet.stack.envoy.counts("mqtt__connections__cut_short", 1).await;
+    assert_eq!(fleet.watcher.messages().await, ["t it"]);
 }
 
 #[tokio::test]

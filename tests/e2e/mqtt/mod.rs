@@ -4,6 +4,7 @@ mod bad_input;
 mod connections;
 mod packets;
 mod sessions;
+mod websocket;
 
 use weir_tests::{
     Setup, Stack, Value, json,

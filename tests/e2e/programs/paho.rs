@@ -61,17 +61,18 @@ async fn listening(script: &str, argument: &str) -> (SocketAddr, Process, TempDi
     (address, broker, directory)
 }
 
-/// How many of the 30 messages arrive, from ten clients that hang up at once.
-async fn publish_and_leave(stack: &Stack, broker: SocketAddr, user: &str) -> Value {
+/// How many of the 30 messages arrive, from ten clients that hang up as soon as they have published.
+async fn publish_and_leave(stack: &Stack, broker: SocketAddr, user: &str, idle: f32) -> Value {
     let mut command = python("paho_once.py");
     command.args([stack.address, broker].map(|it| it.to_string()));
-    command.arg(jwt::token(json!({ "sub": user })));
+    command.arg(jwt::token(json!({ "sub": user }))).arg(idle.to_string());
     run_client(command).await
 }
 
 #[tokio::test]
 async fn another_broker_is_guarded_over_tcp_and_websocket() {
-    for (listener, transport, protocol) in [("tcp", "tcp", "mqtt"), ("ws", "websockets", "http")] {
+    let ways = [("tcp", "tcp", "mqtt"), ("ws", "websockets", "mqtt"), ("ws", "websockets", "http")];
+    for (listener, transport, protocol) in ways {
         let (address, _broker, _directory) = listening("amqtt_broker.py", listener).await;
         let stack = before(address, protocol).await;
         for (qos, bytes, acknowledged) in [(0, 10, 8), (1, 10, 5), (0, 300_000, 8)] {
@@ -87,7 +88,10 @@ async fn a_websocket_that_publishes_and_hangs_up_at_once_loses_nothing() {
     let broker = Mosquitto::start().await;
     let (address, _bridge, _directory) =
         listening("websocket_bridge.py", &broker.address.to_string()).await;
-    assert_eq!(publish_and_leave(&before(address, "http").await, address, "ann").await, 30);
+    for (protocol, idle) in [("http", 0.0), ("mqtt", 0.0), ("mqtt", 0.6)] {
+        let stack = before(address, protocol).await;
+        assert_eq!(publish_and_leave(&stack, address, "ann", idle).await, 30, "{protocol} {idle}");
+    }
 }
 
 #[tokio::test]
@@ -99,7 +103,7 @@ async fn a_websockets_packets_are_counted_by_the_jwt_that_opened_it() {
     let filter = json!({ "tags": { "user": { "jwt": "sub" } }, "limits": [limit] });
     let stack = Setup::new(filter).before(address).envoy(|envoy| envoy.verify_jwts()).start().await;
     for user in ["ann", "bob"] {
-        assert!(publish_and_leave(&stack, address, user).await.as_u64() <= Some(1));
+        assert!(publish_and_leave(&stack, address, user, 0.0).await.as_u64() <= Some(1));
         assert_eq!(stack.weir(&format!("limit show device user={user}")).await["remaining"], 0);
     }
 }

@@ -1,12 +1,13 @@
-"""Publishes over a WebSocket and hangs up, for each of ten clients: paho_once.py PROXY BROKER TOKEN
+"""Publishes over a WebSocket and hangs up: paho_once.py PROXY BROKER TOKEN SECONDS
 
-Each sends three messages, and the token when it opens its WebSocket. Prints, as JSON, how many
-arrive at the broker.
+Each of ten clients sends the token when it opens its WebSocket, is idle for so many seconds, and
+sends three messages. Prints, as JSON, how many arrive at the broker.
 """
 
 import json
 import queue
 import sys
+import time
 
 import paho.mqtt.client as mqtt
 
@@ -23,6 +24,7 @@ def connect(address, client_id, on_connect):
 
 
 def publish_and_leave(client, *_):
+    time.sleep(float(sys.argv[4]))
     for _ in range(3):
         client.publish("readings", "1")
     client.disconnect()

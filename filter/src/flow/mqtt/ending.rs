@@ -5,7 +5,7 @@ use std::{future::pending, pin::pin, time::Duration};
 use futures_util::future::select;
 use strum::IntoStaticStr;
 use weir_core::{
-    mqtt::{Handshake, Malformed},
+    mqtt::{Handshake, Kind, Malformed, Packet},
     refusal::{Reason, Refusal},
 };
 
@@ -32,6 +32,8 @@ pub enum ConnectionOutcome {
     ConnectTimeout,
     Flooding,
     WrongFilter,
+    /// Envoy dropped it while a publish waited for its verdict.
+    CutShort,
     #[strum(transparent)]
     Refused(Reason),
 }
@@ -68,7 +70,7 @@ impl From<Refusal> for Ending {
 
 pub async fn close(guards: &Guards, connection: &Connection, ending: Ending) {
     let (outcome, fault): (_, Option<&dyn std::fmt::Display>) = match &ending {
-        Ending::Interrupted(Interruption::Closed) => return,
+        Ending::Interrupted(Interruption::Closed) => return report_loss(guards, connection),
         Ending::Interrupted(Interruption::BrokerClosed | Interruption::Failed) => (None, None),
         Ending::Interrupted(Interruption::Malformed(error @ Malformed::NotMqtt)) => {
             (Some(ConnectionOutcome::NotMqtt), Some(error))
@@ -112,4 +114,18 @@ pub async fn close(guards: &Guards, connection: &Connection, ending: Ending) {
     }
     runtime.timers.sleep(LINGER).await;
     connection.close().await;
+}
+
+fn report_loss(Guards { runtime, .. }: &Guards, connection: &Connection) {
+    let session = connection.session();
+    if let Ok(Some(Packet { kind: Kind::Publish { .. }, .. })) = session.next_packet()
+        && session.handshake() == Handshake::Accepted
+    {
+        runtime.metrics.count(RULE, ConnectionOutcome::CutShort);
+        let message = format_args!(
+            "an MQTT client reset its connection, or closed a WebSocket that an HTTP filter reads, \
+             while a publish waited for its verdict; Envoy has dropped that publish"
+        );
+        runtime.warn("cut_short", message);
+    }
 }

@@ -1,24 +1,28 @@
 //! A broker that accepts the user `ok`, and answers a PINGREQ before earlier publishes.
 
 use super::{
-    state::ConnectionId,
+    state::{ConnectionId, Device, MqttConnection},
     wire::{self, packet},
 };
 use crate::{host::abi::Side, simulator::world::World};
 
 impl World {
-    pub(super) fn broker_receives(&mut self, id: ConnectionId, bytes: Vec<u8>, end: bool) {
+    pub(super) fn broker_receives(&mut self, id: ConnectionId, mut bytes: Vec<u8>, end: bool) {
         self.note(format_args!(
             "the broker gets {} bytes on connection {id}; end: {end}",
             bytes.len()
         ));
-        let (is_websocket, broker) = (self.is_websocket(), &mut self.connections[id].broker);
+        if wire::take_awaited(&mut self.connections[id].broker.awaited, &mut bytes) {
+            self.broker_writes(id, wire::UPGRADED.into(), false);
+        }
+        let MqttConnection { device: Device { is_websocket, .. }, broker, .. } =
+            &mut self.connections[id];
         assert!(
             !broker.has_ended || bytes.is_empty(),
             "bytes were sent after the end of the stream"
         );
         let ends_now = end && !std::mem::replace(&mut broker.has_ended, end);
-        if is_websocket { &mut broker.frames } else { &mut broker.bytes }.extend(bytes);
+        if *is_websocket { &mut broker.frames } else { &mut broker.bytes }.extend(bytes);
         while let Some((first, payload)) = wire::take_frame(&mut broker.frames, true) {
             assert_ne!(first, wire::PONG_FRAME, "the answer to the filter's own ping got through");
             broker.bytes.extend(payload);
@@ -59,8 +63,15 @@ impl World {
     }
 
     fn broker_sends(&mut self, id: ConnectionId, bytes: Vec<u8>, end: bool) {
-        let mut bytes =
-            if self.is_websocket() && !end { wire::frame(0x82, &bytes, None) } else { bytes };
+        let is_framed = self.connections[id].device.is_websocket && !end;
+        self.broker_writes(
+            id,
+            if is_framed { wire::frame(0x82, &bytes, None) } else { bytes },
+            end,
+        );
+    }
+
+    fn broker_writes(&mut self, id: ConnectionId, mut bytes: Vec<u8>, end: bool) {
         let rest = bytes.split_off(self.rng.usize(..=bytes.len()));
         self.transmit(id, Side::Response, bytes, false);
         self.transmit(id, Side::Response, rest, end);

@@ -16,13 +16,13 @@ use crate::{
 };
 
 impl World {
-    pub fn is_websocket(&self) -> bool {
+    pub fn is_http_filter(&self) -> bool {
         self.scenario.filter.mqtt == Some(Transport::Http)
     }
 
     pub(super) fn open_connection(&mut self, worker: WorkerId, device: Device) -> ConnectionId {
-        let (is_websocket, minor) =
-            (self.is_websocket(), if self.scenario.is_old_envoy { 36_u64 } else { 40 });
+        let (is_http_filter, minor) =
+            (self.is_http_filter(), if self.scenario.is_old_envoy { 36_u64 } else { 40 });
         let Worker { host, roots, current_root, last_context, .. } = &mut self.workers[worker];
         *last_context += 1;
         let (context, root) = (*last_context, roots.get_mut(current_root).unwrap());
@@ -40,7 +40,7 @@ impl World {
             ..Default::default()
         };
         host.state.borrow_mut().streams.insert(context, visible);
-        if is_websocket {
+        if is_http_filter {
             let mut state = host.state.borrow_mut();
             let properties = &mut state.streams.get_mut(&context).unwrap().properties;
             properties.insert("request.protocol".into(), b"HTTP/1.1".into());
@@ -70,7 +70,7 @@ impl World {
             arrivals,
         });
         let id = self.connections.len() - 1;
-        if is_websocket {
+        if is_http_filter {
             self.upgrade(id);
         }
         self.apply_effects(worker);
@@ -121,13 +121,14 @@ impl World {
             return;
         }
         // Envoy keeps only a TCP connection half open.
-        let (is_half_closed, closes) = (end && !self.is_websocket(), end && self.is_websocket());
+        let (is_half_closed, closes) =
+            (end && !self.is_http_filter(), end && self.is_http_filter());
         let buffered = self.with_buffer(id, side, |held| {
             held.body.get_or_insert_default().extend(bytes);
             held.body.as_ref().map_or(0, Vec::len)
         });
         let MqttConnection { was_resumed, is_paused, .. } = self.connections[id];
-        let is_old = self.scenario.is_old_envoy && self.is_websocket() && side == Side::Request;
+        let is_old = self.scenario.is_old_envoy && self.is_http_filter() && side == Side::Request;
         self.with_connection_context(id, |it| {
             it.has_stranded_chunk = is_old && was_resumed && !is_paused;
         });
@@ -154,7 +155,7 @@ impl World {
     }
 
     pub fn resume_connection(&mut self, id: ConnectionId) {
-        let (keeps_buffer, connection) = (!self.is_websocket(), &mut self.connections[id]);
+        let (keeps_buffer, connection) = (!self.is_http_filter(), &mut self.connections[id]);
         assert!(connection.is_paused, "misuse: a resume with no pause");
         (connection.is_paused, connection.was_resumed) = (keeps_buffer, true);
         self.with_connection_context(id, |context| context.is_resumed = false);

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::{
-    state::{ConnectionId, Device},
+    state::{ConnectionId, Device, MqttConnection},
     wire::{self, packet, text},
 };
 use crate::{
@@ -41,6 +41,7 @@ impl World {
         Device {
             client_id: self.rng.choice(&USERS[..2]).unwrap(),
             is_v5,
+            is_websocket: self.is_http_filter() || self.chance(0.4),
             is_impostor: self.chance(0.2),
             is_hasty: self.chance(0.3),
             publishes: publishes[..self.rng.usize(..=8)].into(),
@@ -65,9 +66,15 @@ impl World {
         );
 
         let (is_hasty, mut stream) = (device.is_hasty, packets.concat());
-        if self.is_websocket() {
+        if device.is_websocket {
             let frame = |part| wire::frame(0x82, part, Some(self.rng.u32(..).to_be_bytes()));
             stream = stream.chunks(37).flat_map(frame).collect();
+        }
+        let is_upgraded_here = !self.is_http_filter();
+        let MqttConnection { device, broker, .. } = &mut self.connections[id];
+        if device.is_websocket && is_upgraded_here {
+            (broker.awaited, device.awaited) = (wire::UPGRADE, wire::UPGRADED);
+            stream = [wire::UPGRADE, &stream].concat();
         }
         while !stream.is_empty() {
             let length =
@@ -86,9 +93,10 @@ impl World {
         }
     }
 
-    pub(super) fn device_receives(&mut self, id: ConnectionId, bytes: Vec<u8>, end: bool) {
-        let (is_websocket, device) = (self.is_websocket(), &mut self.connections[id].device);
-        if is_websocket { &mut device.frames } else { &mut device.bytes }.extend(bytes);
+    pub(super) fn device_receives(&mut self, id: ConnectionId, mut bytes: Vec<u8>, end: bool) {
+        let device = &mut self.connections[id].device;
+        wire::take_awaited(&mut device.awaited, &mut bytes);
+        if device.is_websocket { &mut device.frames } else { &mut device.bytes }.extend(bytes);
         let mut is_pinged = false;
         while let Some((first, payload)) = wire::take_frame(&mut device.frames, false) {
             is_pinged |= first == wire::PING_FRAME;

@@ -32,9 +32,9 @@ pub fn check(world: &World) {
         }
     }
     if is_calm && world.scenario.filter.has_service {
-        // Envoy drops a WebSocket at once when its client hangs up, with a packet that waits.
+        // Envoy drops an HTTP stream at once when its client hangs up, with a packet that waits.
         let may_lose =
-            world.is_websocket() && world.connections.iter().any(|it| it.device.is_hasty);
+            world.is_http_filter() && world.connections.iter().any(|it| it.device.is_hasty);
         let used = world.service.used("publishes");
         assert!(
             used == delivered_in_all || may_lose,

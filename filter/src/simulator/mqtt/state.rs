@@ -33,6 +33,8 @@ pub struct MqttConnection {
 #[derive(Default)]
 pub struct BrokerSide {
     pub in_flight: VecDeque<(Vec<u8>, bool)>,
+    /// What it must get before any frame.
+    pub awaited: &'static [u8],
     pub frames: Vec<u8>,
     pub bytes: Vec<u8>,
     pub unacknowledged: VecDeque<u8>,
@@ -46,6 +48,7 @@ pub struct BrokerSide {
 pub struct Device {
     pub client_id: &'static str,
     pub is_v5: bool,
+    pub is_websocket: bool,
     /// The broker will not accept it.
     pub is_impostor: bool,
     /// It sends all that it has, and hangs up without reading.
@@ -53,6 +56,8 @@ pub struct Device {
     pub publishes: Vec<Vec<u8>>,
     pub pings: usize,
     pub in_flight: VecDeque<(Vec<u8>, bool)>,
+    /// What it must get before any frame.
+    pub awaited: &'static [u8],
     pub has_ended: bool,
     pub frames: Vec<u8>,
     pub bytes: Vec<u8>,

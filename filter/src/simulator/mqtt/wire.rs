@@ -1,5 +1,7 @@
 //! Packets and WebSocket frames, written here anew so that the filter's codec is not its own judge.
 
+pub const UPGRADE: &[u8] = b"GET /mqtt HTTP/1.1\r\nUpgrade: websocket\r\n\r\n";
+pub const UPGRADED: &[u8] = b"HTTP/1.1 101 Switching Protocols\r\nUpgrade: websocket\r\n\r\n";
 pub const PING_FRAME: u8 = 0x89;
 pub const PONG_FRAME: u8 = 0x8a;
 
@@ -44,4 +46,12 @@ pub fn take_frame(bytes: &mut Vec<u8>, is_masked: bool) -> Option<(u8, Vec<u8>)>
         .collect();
     bytes.drain(..at + length);
     Some((first, payload))
+}
+
+/// Takes as much of `awaited` as has come. Says whether that was the last of it.
+pub fn take_awaited(awaited: &mut &[u8], bytes: &mut Vec<u8>) -> bool {
+    let count = awaited.len().min(bytes.len());
+    assert_eq!(bytes.drain(..count).as_slice(), &awaited[..count], "the upgrade was changed");
+    *awaited = &awaited[count..];
+    count > 0 && awaited.is_empty()
 }

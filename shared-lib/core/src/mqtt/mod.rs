@@ -9,6 +9,7 @@ mod packet;
 pub mod presence;
 mod session;
 mod topic;
+mod upgrade;
 mod websocket;
 
 pub use link::Link;

@@ -193,5 +193,8 @@ pub fn mqtt(input: &[u8]) {
     let in_frame = [&[0x82, 0x80 | CONNECT.len() as u8, 0, 0, 0, 0], CONNECT, packets].concat();
     for bytes in [&in_frame, packets] {
         _ = run(Link::websocket(choice % 4 < 2), bytes, choice % 2 == 0);
+        for head in [&b"GET / HTTP/1.1\r\nupgrade: websocket\r\n\r\n"[..], b"GET /"] {
+            _ = run(Link::tcp(), &[head, bytes].concat(), choice % 2 == 0);
+        }
     }
 }
