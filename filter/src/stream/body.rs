@@ -51,10 +51,6 @@ impl Body {
     /// `read` is called only if the chunk is to be copied.
     pub(super) fn add(&mut self, length: usize, read: impl FnOnce() -> Vec<u8>) {
         (self.started, self.length) = (true, self.length.saturating_add(length));
-        self.copy(length, read);
-    }
-
-    pub(super) fn copy(&mut self, length: usize, read: impl FnOnce() -> Vec<u8>) {
         let Some(limit) = self.limit.filter(|_| self.overflow.is_none()) else { return };
         if self.bytes.len().saturating_add(length) > limit {
             self.overflow = Some(Overflow::OwnLimit);

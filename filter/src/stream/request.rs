@@ -30,18 +30,10 @@ impl Stream {
         self.http().filter(|_| self.is_held())
     }
 
-    /// Keeps a copy of the body. While the request is held, this or [`Self::buffer_small_body`] must
-    /// come before the first `await`, or Envoy holds the body back.
+    /// Keeps a copy of the body. While the request is held, this must come before the first
+    /// `await`, or Envoy holds the body back.
     pub fn copy_body(&self, limit: Option<usize>) {
         self.body().limit = limit;
-        if let Some(http) = self.held() {
-            self.state.borrow_mut().request.catch_up(&http);
-        }
-    }
-
-    /// Has Envoy buffer the body, so that a guard may ask for a copy later.
-    pub fn buffer_small_body(&self) {
-        self.state.borrow_mut().request.is_small = true;
     }
 
     /// Counts the copies of both bodies against one caller, and the answer's as accepted work.

@@ -28,13 +28,11 @@ pub struct RequestState {
     pub body: Body,
     /// How much of the body lies in Envoy's buffer.
     buffered: usize,
-    /// Envoy may buffer the body although nobody copies it.
-    pub is_small: bool,
 }
 
 impl RequestState {
     pub fn new(budget: &Budget) -> Self {
-        Self { gate: Gate::Held, body: Body::new(budget), buffered: 0, is_small: false }
+        Self { gate: Gate::Held, body: Body::new(budget), buffered: 0 }
     }
 
     pub fn record(&mut self, http: &Http, event: Event) {
@@ -46,27 +44,19 @@ impl RequestState {
                 self.body.ended = end;
             }
             Event::Trailers => {
-                self.body.trailers = http.trailers(Side::Request);
+                if self.body.limit.is_some() {
+                    self.body.trailers = http.trailers(Side::Request);
+                }
                 self.body.ended = true;
             }
             Event::Closed => {}
         }
     }
 
-    /// Copies what Envoy has buffered of a held request before a copy was wanted.
-    pub fn catch_up(&mut self, http: &Http) {
-        let start = self.body.bytes().len();
-        if let length @ 1.. = self.body.length.saturating_sub(start) {
-            self.body.copy(length, || http.body(Side::Request, start, length));
-        }
-    }
-
     pub fn flow(&mut self, event: Event) -> Flow {
         let flow = match (self.gate, event) {
             // Buffering a body that no guard reads would turn a large upload into a 413.
-            (Gate::Held, Event::Headers { end: false })
-                if !self.is_small && self.body.limit.is_none() =>
-            {
+            (Gate::Held, Event::Headers { end: false }) if self.body.limit.is_none() => {
                 Flow::StopAll
             }
             (Gate::Held | Gate::Answered, _) => Flow::Pause,

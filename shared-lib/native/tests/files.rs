@@ -41,11 +41,6 @@ fn an_ambiguous_device_csv_names_the_line_and_the_cause() {
         ("d1,c1\n", "expected a header row with a `device` column"),
         ("device,town\nd1,Bern\nd2,Zürich, ZH\n", "line 3: \"ZH\" in column 3 has no heading"),
         ("device,town\nd1,Bern\n1 row\n", "line 3: expected 2 cells, found one"),
-        ("device,client,town\nd1,c1,Bern\nTotal: 1,,\n", "line 3: \"Total: 1\" looks like a total"),
-        ("device,town\nd1,Bern\nSubtotal,1\nd2,Basel\n", "line 3: \"Subtotal\" looks like a total"),
-        ("device;town\nd1;上海\n合计：1;\n", "line 3: \"合计：1\" looks like a total"),
-        ("device,town\nd1,Bern\nd2,\n,\nPrinted on 8 May,\n", "line 5: \"Printed on 8 May\" looks"),
-        ("device\nd1\nd2\n(2 rows)\n", "line 4: \"(2 rows)\" looks like a total or a note"),
         ("device,town\n,Bern\n", "line 2: expected a device id"),
         ("device,town,Town\n", "line 1: the column \"Town\" is there twice"),
         ("device,town\nd1,device\ntown,device\n", "line 3: this is a second header"),
@@ -73,10 +68,36 @@ fn an_ambiguous_device_csv_names_the_line_and_the_cause() {
 }
 
 #[test]
+fn a_reports_totals_and_notes_are_refused_with_their_line() {
+    for (rows, line, id) in [
+        ("d1,Bern\nTotal: 1,", 3, "Total: 1"),
+        ("d1,Bern\nSubtotal,1\nd2,Basel", 3, "Subtotal"),
+        ("alpha,Bern\n合计：1,", 3, "合计：1"),
+        ("d1,Bern\nBern Total,1", 3, "Bern Total"),
+        ("d1,Bern\n1,Bern Count", 3, "1"),
+        ("d1,Bern\nExported:,ann", 3, "Exported:"),
+        ("d1,Bern\n(1 row),", 3, "(1 row)"),
+        ("d1,Bern\n\nConfidential,", 4, "Confidential"),
+        ("d1,Bern\n,\nPrepared by,Ann Lee", 4, "Prepared by"),
+        ("d1,Bern\nMade by ERP,\nPrinted by Ann,\nEnd of report,", 3, "Made by ERP"),
+        ("Pump 1,Bern\nPump 2,Bern\nPage 1 of 1,", 4, "Page 1 of 1"),
+        ("------,----\nd1,Bern", 2, "------"),
+        ("d1,Bern\n#REF!,Bern", 3, "#REF!"),
+    ] {
+        let error = devices(&format!("device,town\n{rows}\n")).unwrap_err();
+        assert!(error.starts_with(&format!("line {line}: {id:?} looks like a total")), "{error}");
+    }
+}
+
+#[test]
 fn a_device_that_resembles_a_footer_can_be_imported() {
     for (file, last) in [
         ("device,town\nd1,Bern\ntotal-1,\n", "total-1"),
         ("device,town\nd1,Bern\nd2,Bern\nfront door,Bern\n", "front door"),
+        ("device,town\nd1,Bern\ngateway,\n", "gateway"),
+        ("device,town\nd1,Bern\n\nd2,\n", "d2"),
+        ("device,metric\n7,speed\n8,count\n", "8"),
+        ("device\npump 1\npump 2\n", "pump 2"),
         ("device,town\npump 1,Bern\npump 2,\n", "pump 2"),
         ("device,town\nd1,Bern\n=\"front door\",\n", "front door"),
         ("device,town\nd1,Bern\n=\"Total\",\n", "Total"),
@@ -87,7 +108,7 @@ fn a_device_that_resembles_a_footer_can_be_imported() {
 
 #[test]
 fn an_export_of_devices_with_nothing_set_imports_again() {
-    let ids = ["d1", "d2", "d3", "front door", "Total", "= 1"];
+    let ids = ["d1", "d2", "d3", "front door", "Total", "= 1", "#N/A", "---", "a:"];
     let entry = |id: &str| Entry {
         device: Device { id: id.to_owned(), tags: [].into(), online: false },
         clients: Vec::new(),

@@ -43,11 +43,6 @@ impl Change {
         self.bind.first().map(|client| &**client)
     }
 
-    /// Whether it gives the device no tag and no client.
-    pub(super) fn is_bare(&self) -> bool {
-        self.set.is_empty() && self.bind.is_empty()
-    }
-
     pub fn set(&mut self, group: &str, value: &str) -> Result<()> {
         self.set.insert(group_name(group)?, text("tag value", value)?);
         Ok(())

@@ -2,7 +2,11 @@
 
 use std::{borrow::Cow, collections::BTreeSet, io};
 
-use super::{Entry, footer, header};
+use super::{
+    Entry,
+    footer::{self, Doubt},
+    header,
+};
 use crate::spreadsheet;
 
 /// A device with several clients has a row for each.
@@ -17,9 +21,10 @@ pub fn write_csv(devices: &[Entry], mut out: impl io::Write) -> io::Result<()> {
     for Entry { device, clients } in devices {
         for client in clients.iter().map(|it| &**it).chain(clients.is_empty().then_some("")) {
             let tags = groups.iter().map(|group| device.tags.get(*group).map_or("", |it| it));
-            csv.write_field(&*id_cell(&device.id, clients.is_empty() && device.tags.is_empty()))?;
-            for value in [client].into_iter().chain(tags) {
-                csv.write_field(&*cell(value))?;
+            let others = Vec::from_iter([client].into_iter().chain(tags).map(cell));
+            csv.write_field(&*id_cell(&device.id, &others))?;
+            for cell in others {
+                csv.write_field(&*cell)?;
             }
             csv.write_record(None::<&str>)?;
         }
@@ -28,9 +33,12 @@ pub fn write_csv(devices: &[Entry], mut out: impl io::Write) -> io::Result<()> {
 }
 
 /// No row may pass for a footer.
-fn id_cell(id: &str, is_bare: bool) -> Cow<'_, str> {
-    let may_be_footer = footer::is_total(id) || is_bare && footer::is_phrase(id);
-    if may_be_footer { spreadsheet::quoted(id).into() } else { cell(id) }
+fn id_cell<'i>(id: &'i str, others: &[Cow<str>]) -> Cow<'i, str> {
+    let others = Vec::from_iter(others.iter().map(|it| &**it).filter(|it| !it.is_empty()));
+    match footer::doubt(id, &others, false) {
+        Doubt::None => cell(id),
+        Doubt::IfUnusual | Doubt::Certain => spreadsheet::quoted(id).into(),
+    }
 }
 
 /// Nor for a second header.

@@ -5,7 +5,8 @@ use std::{borrow::Cow, cmp::Reverse, collections::HashMap, fmt};
 use csv::{Position, ReaderBuilder, StringRecord, Trim};
 
 use super::{
-    Change, footer,
+    Change,
+    footer::{self, Doubt, Footers},
     header::{Column, Headings},
 };
 use crate::{Error, Result, spreadsheet};
@@ -24,8 +25,7 @@ pub struct BadFile {
 struct Row {
     line: u64,
     change: Change,
-    /// Its id is a phrase, and it sets nothing.
-    may_be_note: bool,
+    doubt: Doubt,
 }
 
 /// A file whose every row is sound.
@@ -44,11 +44,13 @@ pub struct DeviceFile<'f> {
 pub fn read_csv<'f>(text: &'f str, headings: &'f Headings) -> Result<DeviceFile<'f>, BadFile> {
     let mut file = DeviceFile::at_header(text, headings)?;
     let (mut count, mut bound) = (0, HashMap::<Box<str>, (Box<str>, u64)>::new());
-    let (mut phrases, mut first_note) = (0, None);
+    let mut footers = Footers::default();
     for row in file.read() {
-        let Row { line, change, may_be_note } = row?;
-        phrases += usize::from(footer::is_phrase(change.device()));
-        first_note = first_note.or_else(|| may_be_note.then(|| BadFile::footer(line, &change)));
+        let Row { line, change, doubt } = row?;
+        if doubt == Doubt::Certain {
+            return Err(BadFile::footer(line, change.device()));
+        }
+        footers.note(line, change.device(), doubt);
         if let Some(client) = change.bound() {
             let (first, first_line) =
                 bound.entry(client.into()).or_insert_with(|| (change.device().into(), line));
@@ -63,8 +65,7 @@ pub fn read_csv<'f>(text: &'f str, headings: &'f Headings) -> Result<DeviceFile<
         count += 1;
     }
     file.rows = count;
-    // Where most ids are phrases, one more is nothing special.
-    first_note.filter(|_| phrases * 2 <= count).map_or(Ok(file), Err)
+    footers.first().map_or(Ok(file), |(line, id)| Err(BadFile::footer(line, id)))
 }
 
 impl<'f> DeviceFile<'f> {
@@ -116,11 +117,13 @@ impl<'f> DeviceFile<'f> {
         let is_read = |(place, cell): (usize, &str)| {
             !cell.is_empty() && self.columns.get(place) != Some(&Column::Skipped)
         };
-        rows.filter(move |row| row.iter().enumerate().any(is_read)).filter_map(|row| {
+        let (mut next_line, mut is_set_apart) = (None, false);
+        rows.filter(move |row| row.iter().enumerate().any(is_read)).filter_map(move |row| {
             let line = self.line_of(&row);
+            is_set_apart |= next_line.replace(line + 1).is_some_and(|next| next < line);
             match self.check_quotes(&row).and_then(|()| self.repeats_header(&row)) {
                 Ok(true) => None,
-                Ok(false) => Some(self.row(&row, line)),
+                Ok(false) => Some(self.row(&row, line, is_set_apart)),
                 Err(error) => Some(Err(BadFile::at(line, error, false))),
             }
         })
@@ -161,7 +164,7 @@ impl<'f> DeviceFile<'f> {
         }
     }
 
-    fn row(&self, row: &StringRecord, line: u64) -> Result<Row, BadFile> {
+    fn row(&self, row: &StringRecord, line: u64, is_set_apart: bool) -> Result<Row, BadFile> {
         let bad_row = |error| BadFile::at(line, error, false);
         // Such as a footer, or a row with another separator, which would become a device.
         if row.len() == 1 && self.columns.len() > 1 {
@@ -172,9 +175,6 @@ impl<'f> DeviceFile<'f> {
         let device = self.columns.iter().zip(row).find(|(column, _)| **column == Column::Device);
         let id = device.map_or("", |(_, cell)| cell);
         let mut change = value(id).and_then(|device| Change::to(&device)).map_err(bad_row)?;
-        if footer::is_total(id) {
-            return Err(BadFile::footer(line, &change));
-        }
         for (index, cell) in row.iter().enumerate().filter(|(_, cell)| !cell.is_empty()) {
             match self.columns.get(index) {
                 Some(Column::Device | Column::Skipped) => {}
@@ -195,8 +195,14 @@ impl<'f> DeviceFile<'f> {
                 }
             }
         }
+        let is_other = |(column, cell): &(&Column, &str)| {
+            !cell.is_empty() && matches!(column, Column::Client | Column::Group(_))
+        };
+        let others = Vec::from_iter(self.columns.iter().zip(row).filter(is_other).map(|it| it.1));
+        // An id that is written as text is meant as one.
         let is_plain = id == change.device();
-        Ok(Row { line, may_be_note: is_plain && footer::is_phrase(id) && change.is_bare(), change })
+        let doubt = if is_plain { footer::doubt(id, &others, is_set_apart) } else { Doubt::None };
+        Ok(Row { line, change, doubt })
     }
 }
 
@@ -220,8 +226,8 @@ impl BadFile {
         Self { message: format!("line {line}: {cause}"), is_about_column }
     }
 
-    fn footer(line: u64, change: &Change) -> Self {
-        let (id, quoted) = (change.device(), spreadsheet::quoted(change.device()));
+    fn footer(line: u64, id: &str) -> Self {
+        let quoted = spreadsheet::quoted(id);
         let remedy = format!("delete the row or, if it is a device, write its id as {quoted}");
         Self::at(line, format!("{id:?} looks like a total or a note; {remedy}"), false)
     }
