@@ -15,6 +15,7 @@ mod mqtt;
 mod operator;
 mod programs;
 mod stored;
+mod streamed;
 mod tags;
 mod tutorial;
 

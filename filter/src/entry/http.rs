@@ -16,9 +16,6 @@ use crate::{
     stream::{Event, Flow, Stream},
 };
 
-/// Far below any buffer limit in use, past which Envoy would answer 413.
-const SMALL_BODY_BYTES: usize = 4096;
-
 /// What a callback returns to Envoy.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Action {
@@ -69,21 +66,15 @@ fn start_task(worker: &Worker, id: ContextId, has_body: bool) -> Option<Stream> 
     if guards.config.protocol != Protocol::Http {
         worker.report_wrong_filter("an HTTP filter cannot have `\"protocol\": \"mqtt\"`");
     }
-    let (http, new_stream) = (Http::of(id)?, || Stream::new(id, vm.body_budget.clone()));
-    if runtime.cohorts.admit(|| !has_body || has_small_body(&http)) {
+    let new_stream = || Stream::new(id, vm.body_budget.clone());
+    // How a body is to be held depends on the headers, so only other requests can wait unread.
+    if !has_body && runtime.cohorts.admit() {
         let stream = new_stream();
-        let task = handle_in_cohort(guards.clone(), stream.clone(), has_body);
-        runtime.executor.add_stream_task(id, task);
+        runtime.executor.add_stream_task(id, handle_in_cohort(guards.clone(), stream.clone()));
         return Some(stream);
     }
-    let request = read_if_guarded(guards, &http, has_body)?;
+    let request = read_if_guarded(guards, &Http::of(id)?, has_body)?;
     let stream = new_stream();
     runtime.executor.add_stream_task(id, handle(guards.clone(), stream.clone(), request));
     Some(stream)
-}
-
-/// A request that waits unread has its body buffered, since a guard may turn out to need it.
-fn has_small_body(http: &Http) -> bool {
-    let length = http.header_number::<usize>(Side::Request, "content-length");
-    length.is_some_and(|length| length <= SMALL_BODY_BYTES)
 }

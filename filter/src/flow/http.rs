@@ -43,11 +43,10 @@ pub fn read_if_guarded(guards: &Guards, http: &Http, has_body: bool) -> Option<R
     is_guarded.then_some(request)
 }
 
-/// For a request of which nothing is read until the root context runs.
-pub async fn handle_in_cohort(guards: Rc<Guards>, stream: Stream, has_body: bool) {
-    stream.buffer_small_body();
+/// For a request with no body, of which nothing is read until the root context runs.
+pub async fn handle_in_cohort(guards: Rc<Guards>, stream: Stream) {
     guards.runtime.cohorts.wait().await;
-    match stream.held().and_then(|http| read_if_guarded(&guards, &http, has_body)) {
+    match stream.held().and_then(|http| read_if_guarded(&guards, &http, false)) {
         Some(request) => Box::pin(handle(guards, stream, request)).await,
         None => stream.forward(),
     }
@@ -111,6 +110,10 @@ impl<'f> HttpFlow<'f> {
             return Err(Reason::Unavailable.because("The proxy's filter is set up for MQTT."));
         } else if calls_the_mirror(config, &self.exchange.request) {
             return Err(Reason::ReservedPath.because("Only the proxy calls this path."));
+        } else if self.progress.borrow().is_body_cut {
+            return Err(
+                Reason::Unavailable.because("A body that was streamed cannot be redirected.")
+            );
         }
 
         let request = &self.exchange.request;

@@ -30,6 +30,8 @@ pub struct Progress {
     /// What those add to the response.
     pub limit_headers: Headers,
     pub claim: Option<Box<HeldClaim>>,
+    /// The new stream has only the end of the body.
+    pub is_body_cut: bool,
     /// Its slots, and its charges that settle. They stay in this worker, under `parked_as`.
     #[serde(skip)]
     pub held: Vec<Held>,
@@ -68,7 +70,11 @@ impl Handover {
         }
         stream.set_last_property(
             &self.property,
-            &wire::encode(&Progress { parked_as: id, ..progress }),
+            &wire::encode(&Progress {
+                parked_as: id,
+                is_body_cut: stream.has_cut_copy(),
+                ..progress
+            }),
         );
     }
 

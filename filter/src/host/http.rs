@@ -112,6 +112,11 @@ impl Http {
         self.number_property(&["upstream", "request_attempt_count"])
     }
 
+    /// How much of its body the client has sent, for a request that declares no length.
+    pub fn received_bytes(&self) -> Option<u64> {
+        self.number_property(&["request", "size"])
+    }
+
     /// Who made the response, and why.
     pub fn response_details(&self) -> String {
         self.text_property(&["response", "code_details"]).unwrap_or_default()

@@ -23,16 +23,16 @@ pub struct Cohorts {
 }
 
 impl Cohorts {
-    /// Says whether a request is to wait for the root context. `can_wait` is asked only if it should.
-    pub fn admit(&self, can_wait: impl FnOnce() -> bool) -> bool {
-        let (size, alone) = (self.size.get(), self.alone.get());
-        let should_wait = size > 0 || alone < QUIET_AFTER || alone.is_multiple_of(TRY_EVERY);
-        if self.is_running.get() || should_wait && !can_wait() {
+    /// Says whether a request is to wait for the root context.
+    pub fn admit(&self) -> bool {
+        if self.is_running.get() {
             return false;
         }
+        let (size, alone) = (self.size.get(), self.alone.get());
+        let waits = size > 0 || alone < QUIET_AFTER || alone.is_multiple_of(TRY_EVERY);
         self.alone.set(alone.wrapping_add(1));
-        self.size.set(size.saturating_add(should_wait.into()));
-        should_wait
+        self.size.set(size.saturating_add(waits.into()));
+        waits
     }
 
     /// For a request that was admitted. Its stream's own callbacks do not end the wait.
@@ -43,7 +43,7 @@ impl Cohorts {
 
     /// Waits for the root context, if that is worth it.
     pub async fn join(&self) {
-        if self.admit(|| true) {
+        if self.admit() {
             self.wait().await;
         }
     }
@@ -65,7 +65,7 @@ mod tests {
     /// How many requests wait, in so many turns that each bring `size`.
     fn waiting(cohorts: &Cohorts, turns: u32, size: usize) -> usize {
         let turn = |_| {
-            let count = (0..size).filter(|_| cohorts.admit(|| true)).count();
+            let count = (0..size).filter(|_| cohorts.admit()).count();
             drop(cohorts.run());
             count
         };

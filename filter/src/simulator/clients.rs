@@ -134,8 +134,7 @@ impl World {
         let Request { user, credential, ask, .. } = &request;
         self.note(format_args!("call {call} at worker {worker}: {user} ({credential}) {ask:?}"));
         let mut headers = headers(call, &request);
-        // The simulator's buffer is smaller than the filter takes any Envoy's to be.
-        if (1..=BUFFER_BYTES).contains(&request.body.len()) && self.rng.bool() {
+        if !request.body.is_empty() && self.rng.bool() {
             headers.add("content-length", request.body.len().to_string());
         }
         let pieces = self.cut(headers, &request.body, request.has_trailers);

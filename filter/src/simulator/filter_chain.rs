@@ -33,6 +33,7 @@ impl World {
             directions: Default::default(),
             sent_at: None,
             forwarded: Default::default(),
+            routers_copy: Vec::new(),
             received: Answer::default(),
             has_response: false,
             is_answered_locally: false,
@@ -71,6 +72,16 @@ impl World {
         direction.has_ended = piece.is_last();
         let follows_a_resume =
             direction.is_buffering && direction.iteration == Iteration::Continuing;
+        if let (Side::Request, Piece::Body(chunk, _)) = (side, &piece) {
+            direction.length += chunk.len() as u64;
+            let length = direction.length;
+            self.set_property(id, "request.size", length.to_le_bytes());
+            // The chunk is added to the router's copy.
+            if follows_a_resume && self.scenario.router_keeps_body {
+                let copy = std::mem::take(&mut self.streams[id].routers_copy);
+                self.with_held(id, side, |held| held.body = Some(copy));
+            }
+        }
         let (held_before, event) = self.with_held(id, side, |held| {
             (held.body.as_ref().map_or(0, Vec::len), hold(held, piece))
         });

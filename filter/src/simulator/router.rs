@@ -64,7 +64,10 @@ impl World {
                 self.count_jobs();
                 self.set_property(id, "upstream.request_attempt_count", 1_u64.to_le_bytes());
             }
-            Piece::Body(chunk, _) => self.streams[id].forwarded.1.extend(chunk),
+            Piece::Body(chunk, _) => {
+                self.streams[id].routers_copy.extend(&chunk);
+                self.streams[id].forwarded.1.extend(chunk);
+            }
             Piece::Trailers => {}
         }
         if is_last {
@@ -75,7 +78,8 @@ impl World {
 
     fn attempt(&mut self, id: StreamId, number: u64) {
         self.set_property(id, "upstream.request_attempt_count", number.to_le_bytes());
-        let (call, (headers, body)) = (self.streams[id].call, self.streams[id].forwarded.clone());
+        let (call, (headers, sent)) = (self.streams[id].call, self.streams[id].forwarded.clone());
+        let body = if number == 1 { sent } else { self.streams[id].routers_copy.clone() };
         let request = &self.history.calls[call].request;
         let may_redirect = matches!(request.ask, Ask::Order { .. })
             && !request.has_trailers
@@ -137,7 +141,8 @@ impl World {
         let declared = self.workers[worker].host.state.borrow().declared.clone();
         properties.retain(|name, _| declared.contains(name));
 
-        let (mut headers, body) = std::mem::take(&mut self.streams[id].forwarded);
+        let mut headers = std::mem::take(&mut self.streams[id].forwarded.0);
+        let body = std::mem::take(&mut self.streams[id].routers_copy);
         headers.add("x-envoy-original-url", "http://shop/orders");
         headers.set(":path", "/orders/");
         headers.remove(MAX_RETRIES_HEADER);

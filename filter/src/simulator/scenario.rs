@@ -25,6 +25,8 @@ pub struct Scenario {
     pub workers: usize,
     /// It loses the chunk that follows a resume in mid-body.
     pub is_old_envoy: bool,
+    /// For retries, in the buffer that the filter pauses into.
+    pub router_keeps_body: bool,
     /// `local_reply_config` changes every local reply.
     pub rewords_replies: bool,
     pub filter: Filter,
@@ -104,6 +106,7 @@ impl Scenario {
             proxies,
             workers,
             is_old_envoy: chance(0.5),
+            router_keeps_body: chance(0.5),
             rewords_replies: chance(0.2),
             filter,
             faults,

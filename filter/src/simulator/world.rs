@@ -113,6 +113,8 @@ pub struct Direction {
     pub has_ended: bool,
     /// It paused the latest chunk.
     pub is_buffering: bool,
+    /// How much of the body has arrived.
+    pub length: u64,
 }
 
 pub struct HttpStream {
@@ -126,6 +128,8 @@ pub struct HttpStream {
     pub sent_at: Option<Time>,
     /// What has passed the filter, towards the application and towards the client.
     pub forwarded: (Headers, Vec<u8>),
+    /// What the router would send again.
+    pub routers_copy: Vec<u8>,
     pub received: Answer,
     pub has_response: bool,
     /// Nothing more comes from the application, or goes to it.

@@ -48,6 +48,8 @@ impl Connection {
             access: Access::None,
             buffered: 0,
             read: 0,
+            received: 0,
+            is_buffering: false,
             is_unflushed: false,
             needs_resume: false,
             resumed_in: None,
@@ -70,8 +72,8 @@ impl Connection {
                     state.access = Access::None;
                     return Flow::Continue;
                 }
-                (state.buffered, state.access, state.is_unflushed) =
-                    (buffered, Access::InCallback, true);
+                state.take_in(buffered);
+                (state.access, state.is_unflushed) = (Access::InCallback, true);
                 state.client_has_ended |= end;
             }
             (Side::Response, Event::Body { buffered, end }) => {
@@ -88,11 +90,12 @@ impl Connection {
         drop(state);
         poll_task();
         let mut state = self.0.borrow_mut();
-        if state.access == Access::None {
-            return Flow::Continue;
+        let is_held = state.access != Access::None;
+        if is_held {
+            state.pause();
         }
-        state.access = Access::Paused;
-        Flow::Pause
+        state.is_buffering = is_held;
+        if is_held { Flow::Pause } else { Flow::Continue }
     }
 
     /// How much it holds in the filter's own memory.

@@ -54,9 +54,13 @@ pub(super) struct State {
     /// How many bytes Envoy's buffer holds, and how many of those have been read.
     pub buffered: usize,
     pub read: usize,
+    /// How many bytes the client has sent.
+    pub received: u64,
+    /// The client's last chunk was paused, so the next is added to the buffer that Envoy keeps.
+    pub is_buffering: bool,
     /// The client has written since the last flush.
     pub is_unflushed: bool,
-    /// An older Envoy sends the next chunk on only at a resume; see `Gate::Resumed`. That resume comes
+    /// An older Envoy sends the next chunk on only at a resume; see `Resumed`. That resume comes
     /// in the chunk's own callback, since the client may be gone before the root context runs.
     pub needs_resume: bool,
     /// Envoy sends its buffer on only when this callback has ended, so until then it must stay.
@@ -81,6 +85,30 @@ impl State {
 
     pub fn is_ending(&self) -> bool {
         self.client_has_ended || self.link.has_closed()
+    }
+
+    /// Takes note of a chunk from the client. The router may have a copy of what it has sent at the
+    /// start of the buffer, which is then passed over; see `Resumed`.
+    pub fn take_in(&mut self, buffered: usize) {
+        let grown = buffered.saturating_sub(self.buffered) as u64;
+        let may_have_copy = self.is_buffering && self.transport == Transport::Http;
+        let received = may_have_copy.then(|| Http::of(self.id)?.received_bytes()).flatten();
+        let new = received.map_or(grown, |all| grown.min(all.saturating_sub(self.received)));
+        self.read += (grown - new) as usize;
+        (self.buffered, self.received) = (buffered, self.received + new);
+    }
+
+    /// For the end of a callback that holds the client's bytes back.
+    pub fn pause(&mut self) {
+        // Once this chunk has joined the router's copy, nothing tells where it begins.
+        if !self.is_buffering
+            && self.transport == Transport::Http
+            && let Err(failure) = self.read_on()
+        {
+            self.interruption.get_or_insert(failure);
+            self.waker.iter().for_each(Waker::wake_by_ref);
+        }
+        (self.access, self.needs_resume) = (Access::Paused, false);
     }
 
     /// Reads what is new in Envoy's buffer, and says whether there was any.

@@ -53,7 +53,7 @@ impl Stream {
         Self { id, state: Rc::new(state.into()) }
     }
 
-    pub fn on_event(&self, side: Side, event: Event, poll_task: impl FnOnce()) -> Flow {
+    pub fn on_event(&self, side: Side, mut event: Event, poll_task: impl FnOnce()) -> Flow {
         let tunnel = self.state.borrow().tunnel.clone();
         match (tunnel, event) {
             (Some(tunnel), Event::Body { .. } | Event::Trailers) => {
@@ -65,7 +65,7 @@ impl Stream {
         if let Some(http) = self.http() {
             let state = &mut *self.state.borrow_mut();
             match side {
-                Side::Request => state.request.record(&http, event),
+                Side::Request => state.request.record(&http, &mut event),
                 Side::Response => {
                     state.request.give_up_if_held();
                     state.response.record(&http, event);

@@ -11,6 +11,7 @@ mod request;
 mod request_state;
 mod response;
 mod response_state;
+mod resumed;
 
 pub use body::{Body, Overflow};
 pub use connection::Connection;

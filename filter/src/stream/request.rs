@@ -2,7 +2,10 @@
 
 use std::cell::RefMut;
 
-use weir_core::http::{Answer, Headers};
+use weir_core::{
+    http::{Answer, Headers},
+    idempotency::MAX_RETRIES_HEADER,
+};
 
 use super::{body::Body, exact::Exact, handle::Stream, request_state::Gate};
 use crate::{
@@ -62,8 +65,21 @@ impl Stream {
         let mut state = self.state.borrow_mut();
         match state.in_callback {
             Some(Side::Request) => state.request.gate = Gate::Open,
-            _ => state.request.resume(&http),
+            _ if !state.request.is_in_mid_body() => state.request.resume(&http),
+            _ if http.header_number::<u64>(Side::Request, "content-length").is_some() => {
+                state.request.gate = Gate::Opening;
+            }
+            // A stream may send no more until it is answered. A retry would lack the start of it.
+            _ => {
+                http.set_header(Side::Request, MAX_RETRIES_HEADER, Some(b"0"));
+                state.request.resume(&http);
+            }
         }
+    }
+
+    /// Whether Envoy would send only a part of the body again.
+    pub fn has_cut_copy(&self) -> bool {
+        self.state.borrow().request.has_cut_copy
     }
 
     /// Resumes the chunk that a callback has paused with `Flow::Relay`.

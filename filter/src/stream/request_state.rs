@@ -3,6 +3,7 @@
 use super::{
     body::Body,
     event::{Event, Flow},
+    resumed::Resumed,
 };
 use crate::{
     host::{abi::Side, http::Http},
@@ -12,11 +13,10 @@ use crate::{
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Gate {
     Held,
+    /// It was admitted in mid-body, and goes on with the chunk that is sure to come.
+    Opening,
     Open,
-    /// It was resumed in mid-body. Older Envoys then put the next chunk in a buffer that they never
-    /// send, unless that chunk is paused and resumed as well.
-    ///
-    /// Source: `buffering_request_body_` in Envoy's `wasm/context.cc`, and envoy#46841.
+    /// It was [`Resumed`] in mid-body, so its next chunk must be paused and resumed as well.
     Resumed,
     /// That chunk is paused.
     Relaying,
@@ -28,15 +28,29 @@ pub struct RequestState {
     pub body: Body,
     /// How much of the body lies in Envoy's buffer.
     buffered: usize,
+    resumed: Option<Box<Resumed>>,
+    /// The router's copy of the body is no longer whole.
+    pub has_cut_copy: bool,
 }
 
 impl RequestState {
     pub fn new(budget: &Budget) -> Self {
-        Self { gate: Gate::Held, body: Body::new(budget), buffered: 0 }
+        Self {
+            gate: Gate::Held,
+            body: Body::new(budget),
+            buffered: 0,
+            resumed: None,
+            has_cut_copy: false,
+        }
     }
 
-    pub fn record(&mut self, http: &Http, event: Event) {
-        match event {
+    pub fn record(&mut self, http: &Http, event: &mut Event) {
+        if let (Some(resumed), Event::Body { buffered, .. }) = (self.resumed.take(), &mut *event) {
+            let removed = resumed.remove_copy(http, *buffered);
+            (*buffered, self.has_cut_copy) =
+                (*buffered - removed, self.has_cut_copy || removed > 0);
+        }
+        match *event {
             Event::Headers { end } => self.body.ended = end,
             Event::Body { buffered, end } => {
                 let (start, length) = (self.buffered, buffered.saturating_sub(self.buffered));
@@ -83,9 +97,14 @@ impl RequestState {
         }
     }
 
+    pub fn is_in_mid_body(&self) -> bool {
+        self.body.started && !self.body.ended
+    }
+
     pub fn resume(&mut self, http: &Http) {
-        let mid_body = self.body.started && !self.body.ended;
-        (self.gate, self.buffered) = (if mid_body { Gate::Resumed } else { Gate::Open }, 0);
+        self.resumed = self.is_in_mid_body().then(|| Resumed::note(http, self.buffered).into());
+        self.gate = if self.resumed.is_some() { Gate::Resumed } else { Gate::Open };
+        self.buffered = 0;
         http.resume_request();
     }
 }

@@ -256,8 +256,12 @@ impl Proxy {
             json!({ "buffer_size_kb": 64 }),
         );
         listeners.insert(0, with(listener, self.merged_into_listener.clone()));
+        // Envoy 1.40 turns an internal listener's close into a reset, which loses the last response.
+        let fix =
+            json!({ "envoy.reloadable_features.enable_send_rst_on_user_space_socket": false });
         let json = json!({
             "admin": { "address": socket(admin) },
+            "layered_runtime": { "layers": [{ "name": "fixes", "static_layer": fix }] },
             "bootstrap_extensions": [{ "name": "envoy.bootstrap.internal_listener", "typed_config": internal }],
             "static_resources": { "listeners": listeners, "clusters": clusters },
         });

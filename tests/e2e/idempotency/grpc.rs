@@ -3,13 +3,13 @@
 use futures_util::stream;
 use tonic::Code;
 use weir_tests::{
-    Setup, Value,
+    Setup, Stack, Value,
     grpc::{Client, Order, order},
     json, sleep_ms,
 };
 
 use super::{detached, in_redis, rule};
-use crate::limits::with;
+use crate::{limits::with, streamed::redirecting};
 
 const KEYED: &[(&str, &str)] = &[("x-user", "ann"), ("idempotency-key", "k")];
 const TOKEN: &str = "a-token-for-the-shop";
@@ -123,7 +123,15 @@ async fn the_key_can_be_a_protobuf_field_and_another_field_can_be_ignored() {
 
 #[tokio::test]
 async fn a_stream_passes_unharmed_and_a_keyed_one_runs_once() {
-    let stack = replaying(detached()).start().await;
+    streams_pass(&replaying(detached()).start().await).await;
+}
+
+#[tokio::test]
+async fn that_holds_where_the_router_keeps_a_copy_of_the_stream() {
+    streams_pass(&replaying(json!({})).envoy(redirecting(true)).start().await).await;
+}
+
+async fn streams_pass(stack: &Stack) {
     let client = Client::connect(stack.address).await;
     // Each message waits for the echo of the last, so a chunk that is held or dropped hangs the call.
     let converse = async |metadata, silent_for| {

@@ -9,6 +9,7 @@ use super::{python, run_client};
 use crate::{
     limits::with,
     mqtt::{filter, hourly},
+    streamed::redirecting,
 };
 
 async fn before(broker: SocketAddr, protocol: &str) -> Stack {
@@ -18,7 +19,8 @@ async fn before(broker: SocketAddr, protocol: &str) -> Stack {
         json!({ "name": "connects", "match": { "mqtt": { "packets": ["connect"] } } }),
     );
     let filter = filter(json!({ "protocol": protocol, "limits": [limit, connects] }));
-    Setup::new(filter).before(broker).start().await
+    let setup = Setup::new(filter).before(broker);
+    if protocol == "http" { setup.envoy(redirecting(true)) } else { setup }.start().await
 }
 
 /// Publishes eight messages, and gives the code of each that was acknowledged. Five must arrive.

@@ -99,7 +99,9 @@ impl<'c> Candidate<'c> {
         }
         let caller = self.caller.as_ref().map_err(Clone::clone)?;
         let shape = receive(true).await?;
-        runtime.cohorts.join().await;
+        if shape == Shape::Whole {
+            runtime.cohorts.join().await;
+        }
         let body = exchange.stream.body();
         let (compared, needs_key) = (shape.compared(&body), rule.required && shape == Shape::Whole);
         let identity = match Identity::of(rule, caller, &exchange.request, compared) {

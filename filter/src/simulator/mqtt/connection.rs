@@ -55,7 +55,7 @@ impl World {
         if let Filter::Tcp(filter) = &mut filter {
             assert_eq!(filter.on_open(), Action::Continue);
         }
-        let (broker, arrivals) = Default::default();
+        let (broker, arrivals, received, routers_copy) = Default::default();
         let [is_paused, was_resumed, has_client_ended] = [false; 3];
         let filter = Some(filter);
         self.connections.push(MqttConnection {
@@ -67,6 +67,8 @@ impl World {
             is_paused,
             was_resumed,
             has_client_ended,
+            received,
+            routers_copy,
             arrivals,
         });
         let id = self.connections.len() - 1;
@@ -123,6 +125,9 @@ impl World {
         // Envoy keeps only a TCP connection half open.
         let (is_half_closed, closes) =
             (end && !self.is_http_filter(), end && self.is_http_filter());
+        if side == Side::Request {
+            self.count_from_client(id, bytes.len());
+        }
         let buffered = self.with_buffer(id, side, |held| {
             held.body.get_or_insert_default().extend(bytes);
             held.body.as_ref().map_or(0, Vec::len)
@@ -146,12 +151,33 @@ impl World {
                 assert!(!is_stranded, "an old Envoy has lost a chunk");
                 connection.was_resumed = false;
                 self.send_to_broker(id, false);
+            } else {
+                self.join_routers_copy(id);
             }
         }
         self.apply_effects(self.connections[id].worker);
         if closes {
             self.close_connection(id);
         }
+    }
+
+    fn count_from_client(&mut self, id: ConnectionId, length: usize) {
+        self.connections[id].received += length as u64;
+        let MqttConnection { received, was_resumed, .. } = self.connections[id];
+        self.with_connection_context(id, |context| {
+            context.properties.insert("request.size".into(), received.to_le_bytes().into())
+        });
+        if was_resumed {
+            self.join_routers_copy(id);
+        }
+    }
+
+    /// What a filter pauses lies in one buffer with that copy, behind it.
+    fn join_routers_copy(&mut self, id: ConnectionId) {
+        let copy = std::mem::take(&mut self.connections[id].routers_copy);
+        self.with_buffer(id, Side::Request, |held| {
+            held.body.get_or_insert_default().splice(..0, copy);
+        });
     }
 
     pub fn resume_connection(&mut self, id: ConnectionId) {
@@ -175,6 +201,9 @@ impl World {
         let kept = keeps_buffer.then(Vec::new);
         let bytes =
             self.with_buffer(id, Side::Request, |held| std::mem::replace(&mut held.body, kept));
+        if self.is_http_filter() && self.scenario.router_keeps_body {
+            self.connections[id].routers_copy.extend(bytes.iter().flatten());
+        }
         self.broker_receives(id, bytes.unwrap(), self.connections[id].has_client_ended);
     }
 

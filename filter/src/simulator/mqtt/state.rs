@@ -26,6 +26,10 @@ pub struct MqttConnection {
     /// An old Envoy loses the next chunk of a WebSocket, unless that is paused.
     pub was_resumed: bool,
     pub has_client_ended: bool,
+    /// How many bytes have arrived from the client.
+    pub received: u64,
+    /// What has gone on from a WebSocket, if the router keeps that.
+    pub routers_copy: Vec<u8>,
     /// For each side, when the bytes that it last sent arrive.
     pub arrivals: [Time; 2],
 }
