@@ -85,9 +85,13 @@ impl Http {
     /// so that it neither passes unguarded nor hangs.
     fn or_reset<T: Default>(&self, call: &str, result: Result<T>) -> T {
         checked(call, result).unwrap_or_else(|| {
-            checked("reset a stream", host().close(Transport::Http));
+            self.reset();
             T::default()
         })
+    }
+
+    pub fn reset(&self) {
+        checked("reset a stream", host().close(Transport::Http));
     }
 
     pub fn property(&self, path: &[&str]) -> Option<Vec<u8>> {

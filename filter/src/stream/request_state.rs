@@ -10,6 +10,9 @@ use crate::{
     runtime::Budget,
 };
 
+/// Far below any buffer limit in use, past which Envoy would answer 413.
+const MAX_RELAYED_BYTES: usize = 8 << 10;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Gate {
     Held,
@@ -46,9 +49,14 @@ impl RequestState {
 
     pub fn record(&mut self, http: &Http, event: &mut Event) {
         if let (Some(resumed), Event::Body { buffered, .. }) = (self.resumed.take(), &mut *event) {
-            let removed = resumed.remove_copy(http, *buffered);
-            (*buffered, self.has_cut_copy) =
-                (*buffered - removed, self.has_cut_copy || removed > 0);
+            if http.attempts() > Some(0) {
+                let removed = resumed.remove_copy(http, *buffered);
+                *buffered -= removed;
+                self.has_cut_copy |= removed > 0;
+            } else {
+                // A later filter holds the buffer, and will send it on with this chunk.
+                self.gate = Gate::Open;
+            }
         }
         match *event {
             Event::Headers { end } => self.body.ended = end,
@@ -73,7 +81,11 @@ impl RequestState {
             (Gate::Held, Event::Headers { end: false }) if self.body.limit.is_none() => {
                 Flow::StopAll
             }
-            (Gate::Held | Gate::Answered, _) => Flow::Pause,
+            (Gate::Held | Gate::Answered, _) | (Gate::Relaying, Event::Trailers) => Flow::Pause,
+            // Going on from here, Envoy would send trailers that an earlier filter adds twice.
+            (Gate::Relaying, Event::Body { buffered, .. }) if buffered <= MAX_RELAYED_BYTES => {
+                Flow::Pause
+            }
             (Gate::Resumed, Event::Body { .. }) => {
                 self.gate = Gate::Relaying;
                 Flow::Relay

@@ -28,21 +28,26 @@ impl Resumed {
     }
 
     /// For the next chunk: takes the router's copy out of the buffer, if that is there. Gives how many
-    /// bytes that was.
+    /// bytes that was. If a copy cannot be told from new bytes, the stream is reset.
     pub fn remove_copy(&self, http: &Http, buffered: usize) -> usize {
-        // The count alone would not do, since an earlier filter may change a body's length.
-        let has_copy = buffered >= self.length
-            && http.received_bytes() != self.received.map(|before| before + buffered as u64)
-            && http.body(Side::Request, 0, self.start.len()) == self.start
-            // Until the router has the request, those bytes are what a later filter holds.
-            && http.attempts() > Some(0);
-        if !has_copy {
+        if buffered < self.length || http.body(Side::Request, 0, self.start.len()) != self.start {
             return 0;
         }
-        http.set_body(
-            Side::Request,
-            &http.body(Side::Request, self.length, buffered - self.length),
-        );
+        let new =
+            http.received_bytes().zip(self.received).and_then(|(all, old)| all.checked_sub(old));
+        match new.and_then(|new| (buffered as u64).checked_sub(new)) {
+            Some(0) => return 0,
+            Some(old) if old == self.length as u64 => {
+                let rest = http.body(Side::Request, self.length, buffered - self.length);
+                http.set_body(Side::Request, &rest);
+            }
+            _ => {
+                log::warn!("weir: resetting a stream whose length an earlier filter changes");
+                http.set_body(Side::Request, &[]);
+                http.reset();
+                return buffered;
+            }
+        }
         self.length
     }
 }

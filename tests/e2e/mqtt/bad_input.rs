@@ -62,6 +62,18 @@ async fn a_publish_that_a_reset_cuts_off_is_counted() {
 }
 
 #[tokio::test]
+async fn a_connection_that_two_filters_would_read_is_closed() {
+    let broker = Mosquitto::start().await;
+    let setup = Setup::new(filter(json!({ "limits": [hourly(9)] }))).envoy(|envoy| {
+        let filters = envoy.listeners()[0]["filter_chains"][0]["filters"].as_array_mut().unwrap();
+        filters.insert(0, filters[0].clone());
+    });
+    let stack = setup.before(broker.address).start().await;
+    assert!(Device::try_connect(stack.address, 4, "d1").await.is_none());
+    stack.envoy.process.logs("another Weir filter reads it too").await;
+}
+
+#[tokio::test]
 async fn a_filter_json_of_the_wrong_kind_passes_nothing() {
     let broker = Mosquitto::start().await;
     let [for_http, for_mqtt] =

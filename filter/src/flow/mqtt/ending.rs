@@ -46,6 +46,7 @@ pub enum Ending {
     Interrupted(Interruption),
     Rejected,
     ConnectTimeout,
+    SecondReader,
     /// A packet that the protocol has no way to refuse.
     Refused(Reason),
 }
@@ -86,6 +87,10 @@ pub async fn close(guards: &Guards, connection: &Connection, ending: Ending) {
             Some(
                 &"its CONNECT, or the broker's answer, did not come within `mqtt.connect_timeout`",
             ),
+        ),
+        Ending::SecondReader => (
+            Some(ConnectionOutcome::WrongFilter),
+            Some(&"another Weir filter reads it too; put all MQTT limits in one filter JSON"),
         ),
         Ending::Rejected => (Some(ConnectionOutcome::Rejected), None),
         Ending::Refused(reason) => (Some(ConnectionOutcome::Refused(*reason)), None),

@@ -19,6 +19,7 @@ use weir_core::{
 
 use super::guards::Guards;
 use crate::stream::{Connection, Exchange, Watch};
+use ending::Ending;
 use packets::Packets;
 
 /// Whether the request opens a WebSocket whose MQTT, if it carries any, must be read.
@@ -72,6 +73,9 @@ async fn serve<'g>(
     upgrade: Option<&Request>,
     read_tags: impl FnOnce() -> Tags<'g>,
 ) {
+    if !is_first_reader(connection) {
+        return Box::pin(ending::close(guards, connection, Ending::SecondReader)).await;
+    }
     let mut packets = Packets::new(guards, connection, upgrade);
     // Each stage is boxed, so that an idle connection keeps room for none.
     let ending = match Box::pin(handshake::run(&mut packets, read_tags)).await {
@@ -96,4 +100,13 @@ async fn serve<'g>(
         Err(ending) => ending,
     };
     Box::pin(ending::close(guards, connection, ending)).await;
+}
+
+/// Two filters would pause into one buffer of Envoy's, and rewrite each other's bytes.
+fn is_first_reader(connection: &Connection) -> bool {
+    const MARK: &str = "weir.reads_mqtt";
+    let Some(http) = connection.http() else { return true };
+    let is_first = http.property(&[MARK]).is_none();
+    http.set_property(MARK, "1");
+    is_first
 }
