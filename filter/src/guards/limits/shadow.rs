@@ -3,7 +3,11 @@
 //! Writing shared data for each request would cost more than its verdict did. So verdicts wait here,
 //! and are written a few at a time, or all at once when any worker begins to doubt the store.
 
-use std::{cell::RefCell, rc::Rc, time::Duration};
+use std::{
+    cell::{Cell, RefCell},
+    rc::Rc,
+    time::Duration,
+};
 
 use rustc_hash::FxHashMap;
 use weir_core::{
@@ -38,6 +42,8 @@ pub struct Shadow {
     outages: Rc<Outages>,
     local: Rc<LocalCounters>,
     chore: Chore,
+    /// As last seen, which is recently enough: an inquiry lasts far longer than a turn.
+    is_in_doubt: Cell<bool>,
     waiting: RefCell<FxHashMap<ShortDigest, Note>>,
 }
 
@@ -47,6 +53,7 @@ impl Shadow {
             chore: Chore::optional(runtime, WRITE_EVERY),
             outages,
             local,
+            is_in_doubt: Cell::new(false),
             waiting: RefCell::default(),
         }
     }
@@ -55,6 +62,9 @@ impl Shadow {
     pub fn note(self: &Rc<Self>, charge: &Charge, verdict: Verdict, own: u32) {
         let mut waiting = self.waiting.borrow_mut();
         let note = Note { quota: charge.quota, own: own.into(), verdict, heard: clock::now() };
+        if waiting.is_empty() {
+            self.is_in_doubt.set(self.outages.is_in_doubt());
+        }
         self.chore.start(self, Self::write_some);
         if let Some(earlier) = waiting.get_mut(&charge.key) {
             // Two batches in flight may be answered in either order.
@@ -66,6 +76,11 @@ impl Shadow {
             waiting.insert(charge.key, note);
         } else {
             self.write(charge.key, &note);
+        }
+        drop(waiting);
+        // Another worker may fall back at any moment, although this one has just had an answer.
+        if self.is_in_doubt.get() {
+            self.write_now(std::slice::from_ref(charge));
         }
     }
 
@@ -80,8 +95,8 @@ impl Shadow {
     }
 
     fn write_some(self: &Rc<Self>) -> bool {
-        let count =
-            if self.outages.is_in_doubt() { WRITES_PER_TURN_IN_DOUBT } else { WRITES_PER_TURN };
+        self.is_in_doubt.set(self.outages.is_in_doubt());
+        let count = if self.is_in_doubt.get() { WRITES_PER_TURN_IN_DOUBT } else { WRITES_PER_TURN };
         let mut waiting = self.waiting.borrow_mut();
         waiting.extract_if(|key, note| self.write(*key, note)).take(count).for_each(drop);
         !waiting.is_empty()
