@@ -30,7 +30,9 @@ impl Resumed {
     /// For the next chunk: takes the router's copy out of the buffer, if that is there. Gives how many
     /// bytes that was. If a copy cannot be told from new bytes, the stream is reset.
     pub fn remove_copy(&self, http: &Http, buffered: usize) -> usize {
-        if buffered < self.length || http.body(Side::Request, 0, self.start.len()) != self.start {
+        if !(1..=buffered).contains(&self.length)
+            || http.body(Side::Request, 0, self.start.len()) != self.start
+        {
             return 0;
         }
         let new =
